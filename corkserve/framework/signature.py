@@ -1,0 +1,29 @@
+"""What a method's definition says about its inputs and its output."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+EMPTY: Any = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    annotation: Any  # Resolved, `Annotated` kept; `Any` where there is none.
+    default: Any = EMPTY  # May be a `pydantic.Field(...)`.
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A method as its callers see it: without `self` and without what corkserve injects."""
+
+    name: str  # "Service.method", for messages.
+    parameters: tuple[Parameter, ...]
+    output: Any  # A generator's item type; `Any` where there is no hint.
+    is_stream: bool = False
+    is_root_input: bool = False  # One positional-only parameter, which is the whole body.
+    input_spec: Any = None  # A pydantic class whose fields stand in for `parameters`.
+    output_spec: Any = None
