@@ -1,0 +1,138 @@
+"""The effective settings, as plain frozen values that can be pickled to any process.
+
+Nothing here has a default or checks anything: defaults are in `default_configuration.yaml`, and
+`resolve` builds these from values that it has checked.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class BatchingSettings:
+    """How one method's calls are merged."""
+
+    enabled: bool
+    max_batch_size: int
+    max_latency_ms: float
+    split_requests: bool
+    max_queue_size: int | None
+    max_batch_cost: float | None
+    buckets: tuple[int, ...]  # ascending and ending in max_batch_size, or empty for no padding
+    isolate_failures: bool
+    strategy: str | type  # a built-in name, an import path, or a class given in code
+    strategy_options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TrafficSettings:
+    timeout_s: float
+    max_concurrency: int | None
+    concurrency: int | None  # a hint for autoscalers, never enforced
+
+
+@dataclass(frozen=True)
+class ResourceSettings:
+    cpu: float | None  # cores
+    gpu: float | tuple[int, ...] | None  # how many devices, or which
+
+
+@dataclass(frozen=True)
+class RunnerMetricsSettings:
+    enabled: bool
+    namespace: str | None  # None: bentoml_service for a service, bentoml_runner for a Runner
+
+
+@dataclass(frozen=True)
+class RunnerSettings:
+    """The worker processes of one service or legacy runner."""
+
+    name: str
+    workers: int | Literal["cpu_count"] | None  # None: not set
+    threads: int | Literal["auto"]
+    workers_per_resource: float
+    resources: ResourceSettings
+    traffic: TrafficSettings
+    metrics: RunnerMetricsSettings
+    methods: dict[str, BatchingSettings]
+
+
+@dataclass(frozen=True)
+class CorsSettings:
+    """None means that the CORS middleware's own default applies."""
+
+    enabled: bool
+    access_control_allow_origins: tuple[str, ...] | None
+    access_control_allow_origin_regex: str | None
+    access_control_allow_credentials: bool | None
+    access_control_allow_methods: tuple[str, ...] | None
+    access_control_allow_headers: tuple[str, ...] | None
+    access_control_expose_headers: tuple[str, ...] | None
+    access_control_max_age: int | None
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    host: str
+    port: int
+    cors: CorsSettings
+
+
+@dataclass(frozen=True)
+class SslSettings:
+    enabled: bool
+    certfile: str | None
+    keyfile: str | None
+    keyfile_password: str | None = field(repr=False)
+    ca_certs: str | None
+    version: int
+    cert_reqs: int
+    ciphers: str
+
+
+@dataclass(frozen=True)
+class ServerMetricsSettings:
+    enabled: bool
+    namespace: str | None  # None: bentoml_service, or bentoml_api_server for a legacy Service
+    duration_buckets_s: tuple[float, ...] | None  # ascending, without +Inf; None: the usual ones
+
+
+@dataclass(frozen=True)
+class AccessLogSettings:
+    enabled: bool
+    request_content_length: bool
+    request_content_type: bool
+    response_content_length: bool
+    response_content_type: bool
+    skip_paths: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunnerProbeSettings:
+    enabled: bool
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """The API server's processes."""
+
+    workers: int
+    backlog: int
+    http: HttpSettings
+    ssl: SslSettings
+    traffic: TrafficSettings
+    metrics: ServerMetricsSettings
+    access_log: AccessLogSettings
+    runner_probe: RunnerProbeSettings
+    max_request_bytes: int
+    keep_alive_s: float
+    graceful_shutdown_s: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    server: ServerSettings
+    runners: dict[str, RunnerSettings]  # by declared name
