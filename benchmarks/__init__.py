@@ -1,0 +1,1 @@
+"""corkserve beside its peers on the same work. Run `python -m benchmarks --help`."""

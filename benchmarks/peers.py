@@ -1,0 +1,77 @@
+"""One virtual environment for each server, installed on first use under `.peers/`.
+
+corkserve gets one too, holding only its required dependencies, so that its start-up time and
+memory are measured on the same footing as the others'.
+"""
+
+import fcntl
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HOME = ROOT / "benchmarks" / ".peers"
+
+# uvicorn uses these two when it finds them, and is much slower without.
+_FAST_UVICORN = ["uvloop", "httptools"]
+# The compatibility tests run whole services on BentoML.
+_TEST_SERVICES = ["fastapi", "pandas", "pillow", "scikit-learn", "onnx", "onnxruntime"]
+
+# The first requirement of each is the server itself.
+REQUIREMENTS = {
+    "corkserve": [f"--editable={ROOT}"],
+    "bentoml": ["bentoml==1.4.40", *_FAST_UVICORN, *_TEST_SERVICES],
+    "mosec": ["mosec==0.9.8", "numpy", "msgspec"],
+    "litserve": ["litserve==0.2.19", "numpy", *_FAST_UVICORN],
+    "triton": ["nvidia-pytriton==0.7.0"],
+    # Large, so installed once and put last on every server's path.
+    "torch": ["torch==2.13.0", "transformers>=5,<6"],
+}
+
+
+def python_of(name: str) -> Path:
+    """The interpreter of a server's environment, which is installed first if need be."""
+    python = _install(name)
+    link = _site_packages(name) / "shared-torch.pth"
+    if not link.exists():
+        _install("torch")
+        link.write_text(f"{_site_packages('torch')}\n")
+    return python
+
+
+def version_of(name: str) -> str:
+    """The installed version of a server's distribution."""
+    distribution = name if name == "corkserve" else REQUIREMENTS[name][0].partition("==")[0]
+    code = f"import importlib.metadata as m; print(m.version({distribution!r}))"
+    return subprocess.check_output([_install(name), "-c", code], text=True).strip()
+
+
+def _site_packages(name: str) -> Path:
+    return HOME / name / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+
+
+def _install(name: str) -> Path:
+    python = HOME / name / "bin" / "python"
+    stamp = HOME / name / "installed.txt"
+    wanted = "\n".join(REQUIREMENTS[name])
+    if name == "corkserve":
+        wanted += (ROOT / "pyproject.toml").read_text()
+    HOME.mkdir(exist_ok=True)
+    with open(HOME / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if stamp.exists() and stamp.read_text() == wanted:
+            return python
+        print(f"Installing {name} in {HOME / name}", file=sys.stderr, flush=True)
+        if not (HOME / name / "bin" / "pip").exists():
+            venv.create(HOME / name, with_pip=True, symlinks=True)
+        # pip would count the shared environment's packages as this one's own.
+        (_site_packages(name) / "shared-torch.pth").unlink(missing_ok=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[name]],
+            env={key: value for key, value in os.environ.items() if key != "PYTHONPATH"},
+            check=True,
+        )
+        stamp.write_text(wanted)
+    return python
