@@ -1,0 +1,33 @@
+"""Decides which requests run together, and when. No I/O, clock or asyncio: time is passed in."""
+
+from corkserve.dispatcher.buckets import plan_buckets
+from corkserve.dispatcher.core import CorkDispatcher
+from corkserve.dispatcher.cost import CostModel
+from corkserve.dispatcher.policy import BatchPolicy
+from corkserve.dispatcher.records import (
+    DEFAULT_PRIORITY,
+    Batch,
+    Decision,
+    Load,
+    Refusal,
+    RefusalReason,
+    ReleaseReason,
+    Request,
+)
+from corkserve.dispatcher.router import Router
+
+__all__ = [
+    "DEFAULT_PRIORITY",
+    "Batch",
+    "BatchPolicy",
+    "CorkDispatcher",
+    "CostModel",
+    "Decision",
+    "Load",
+    "Refusal",
+    "RefusalReason",
+    "ReleaseReason",
+    "Request",
+    "Router",
+    "plan_buckets",
+]

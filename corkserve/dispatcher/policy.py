@@ -1,0 +1,59 @@
+"""The settings of one dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from corkserve.dispatcher.buckets import plan_buckets, whole_number
+from corkserve.exceptions import ConfigurationError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchPolicy:
+    """What one method's dispatcher may do. Sizes count rows, and queue bounds count requests."""
+
+    max_batch_size: int
+    max_latency_ms: float | None
+    """The target from arrival to reply. None sets no target."""
+    split_requests: bool = True
+    max_queue_size: int | None = None
+    max_batch_cost: int | None = None
+    """A cap on a batch's rows times its longest row."""
+    buckets: tuple[int, ...] = ()
+    isolate_failures: bool = True
+    strategy: str | type = "adaptive"
+    strategy_options: Mapping[str, Any] = field(default_factory=dict)
+    merge: bool = True
+    """False runs each request alone and whole, and ignores `max_latency_ms`."""
+    concurrency: int = 1
+    """How many batches may be in flight at once."""
+
+    def __post_init__(self) -> None:
+        whole_number("max_batch_size", self.max_batch_size)
+        whole_number("concurrency", self.concurrency)
+        if self.max_latency_ms is not None:
+            milliseconds("max_latency_ms", self.max_latency_ms)
+        if self.max_queue_size is not None:
+            whole_number("max_queue_size", self.max_queue_size, least=0)
+        if self.max_batch_cost is not None:
+            whole_number("max_batch_cost", self.max_batch_cost)
+        if self.merge and self.concurrency > 1:
+            raise ConfigurationError(
+                f"concurrency is {self.concurrency}, but merged batches run one at a time. "
+                "Set concurrency to 1 or merge to False."
+            )
+        object.__setattr__(self, "buckets", plan_buckets(self.buckets, self.max_batch_size))
+
+
+def milliseconds(key: str, value: object, *, zero_allowed: bool = False) -> float:
+    """Check a setting given in milliseconds, and return it in seconds."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, (int, float))
+        or not (value >= 0 if zero_allowed else value > 0)
+    ):
+        least = "0 or more" if zero_allowed else "above 0"
+        raise ConfigurationError(f"{key} is {value!r}. Set it to a number of milliseconds, {least}.")
+    return value / 1000
