@@ -1,0 +1,56 @@
+"""`corkserve config`: each effective setting and where it came from."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from corkserve.configuration.resolve import Declared, Resolved, resolve
+
+_MAX_VALUE_WIDTH = 24  # a longer value pushes only its own source to the right
+
+
+@click.command()
+@click.argument("target", required=False)
+@click.option(
+    "--working-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default=".",
+    help="The folder that TARGET is imported from.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def config(target: str | None, working_dir: Path, as_json: bool) -> None:
+    """Print each effective setting and where it came from.
+
+    With TARGET, this includes what its code sets, for each service and method. TARGET is imported,
+    but no model is loaded.
+    """
+    resolved = resolve(_declared(target, working_dir) if target else [])
+    if as_json:
+        values = {key: asdict(value) for key, value in resolved.values.items()}
+        click.echo(json.dumps({"values": values, "notices": resolved.notices}, indent=2))
+        return
+    _print_table(resolved)
+    for notice in resolved.notices:
+        click.echo(f"Notice: {notice}", err=True)
+
+
+def _declared(target: str, working_dir: Path) -> list[Declared]:
+    from corkserve.framework.targets import load_target
+
+    with redirect_stdout(sys.stderr):  # what a module prints on import would corrupt the JSON
+        return load_target(target, working_dir).declared()
+
+
+def _print_table(resolved: Resolved) -> None:
+    """One whole key on each line, so that it can be searched for and pasted."""
+    key_width = max(map(len, resolved.values))
+    for key, effective in resolved.values.items():
+        value = json.dumps(effective.value, ensure_ascii=False)
+        line = f"{key:{key_width}}  {value:{_MAX_VALUE_WIDTH}}  {effective.source}"
+        click.secho(line, bold=effective.source != "default")

@@ -1,0 +1,148 @@
+"""Turns the winning values into settings, with the checks that need more than one key."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from corkserve.configuration import keys, settings
+from corkserve.configuration.precedence import Winners
+from corkserve.dispatcher import plan_buckets
+from corkserve.exceptions import ConfigurationError
+
+_MAX_DURATION_BUCKETS = 1000  # each is a series for every route and status
+
+
+def server_settings(winners: Winners) -> settings.ServerSettings:
+    return settings.ServerSettings(
+        workers=winners["workers"].value,
+        backlog=winners["backlog"].value,
+        http=settings.HttpSettings(
+            host=winners["http.host"].value, port=winners["http.port"].value, cors=_cors(winners)
+        ),
+        ssl=_ssl(winners),
+        traffic=_traffic(winners),
+        metrics=settings.ServerMetricsSettings(
+            enabled=winners["metrics.enabled"].value,
+            namespace=winners["metrics.namespace"].value,
+            duration_buckets_s=_duration_buckets_s(winners),
+        ),
+        access_log=settings.AccessLogSettings(**_below("logging.access", winners)),
+        runner_probe=settings.RunnerProbeSettings(
+            enabled=winners["runner_probe.enabled"].value,
+            timeout_s=winners["runner_probe.timeout"].value,
+        ),
+        max_request_bytes=winners["max_request_size"].value,
+        keep_alive_s=winners["timeout_keep_alive"].value,
+        graceful_shutdown_s=winners["timeout_graceful_shutdown"].value,
+    )
+
+
+def runner_settings(
+    name: str, winners: Winners, methods: dict[str, settings.BatchingSettings]
+) -> settings.RunnerSettings:
+    return settings.RunnerSettings(
+        name=name,
+        workers=winners["workers"].value,
+        threads=winners["threads"].value,
+        workers_per_resource=winners["workers_per_resource"].value,
+        resources=settings.ResourceSettings(**_below("resources", winners)),
+        traffic=_traffic(winners),
+        metrics=settings.RunnerMetricsSettings(**_below("metrics", winners)),
+        methods=methods,
+    )
+
+
+def batching_settings(
+    label: str, winners: Winners, *, batchable: bool
+) -> settings.BatchingSettings:
+    options = _below(keys.STRATEGY_OPTIONS, winners)
+    return settings.BatchingSettings(
+        enabled=batchable and winners["batching.enabled"].value,
+        max_batch_size=winners["batching.max_batch_size"].value,
+        max_latency_ms=winners["batching.max_latency_ms"].value,
+        split_requests=winners["batching.split_requests"].value,
+        max_queue_size=winners["batching.max_queue_size"].value,
+        max_batch_cost=winners["batching.max_batch_cost"].value,
+        buckets=_buckets(label, winners) if batchable else (),
+        isolate_failures=winners["batching.isolate_failures"].value,
+        strategy=winners[keys.STRATEGY].value,
+        strategy_options={name: value for name, value in options.items() if value is not None},
+    )
+
+
+def _below(parent: str, winners: Winners) -> dict[str, Any]:
+    prefix = parent + "."
+    return {
+        key.removeprefix(prefix): winner.value
+        for key, winner in winners.items()
+        if key.startswith(prefix)
+    }
+
+
+def _traffic(winners: Winners) -> settings.TrafficSettings:
+    values = _below("traffic", winners)
+    return settings.TrafficSettings(timeout_s=values.pop("timeout"), **values)
+
+
+def _cors(winners: Winners) -> settings.CorsSettings:
+    cors = settings.CorsSettings(**_below("http.cors", winners))
+    if cors.enabled and not (
+        cors.access_control_allow_origins or cors.access_control_allow_origin_regex
+    ):
+        raise ConfigurationError(
+            f"{winners['http.cors.enabled'].source}: http.cors.enabled is true, but no origin is "
+            'allowed. Set http.cors.access_control_allow_origins, to ["*"] for all.'
+        )
+    return cors
+
+
+def _ssl(winners: Winners) -> settings.SslSettings:
+    values = _below("ssl", winners)
+    if values["enabled"] is not False and not values["certfile"]:
+        # Whoever set one of these expects TLS, and must not get plain HTTP without a word.
+        for key in ("enabled", "keyfile", "ca_certs"):
+            if values[key]:
+                raise ConfigurationError(
+                    f"{winners[f'ssl.{key}'].source}: ssl.{key} is set, but ssl.certfile is not. "
+                    "Name the certificate, or set ssl.enabled to false."
+                )
+    values["enabled"] = values["enabled"] is not False and bool(values["certfile"])
+    return settings.SslSettings(**values)
+
+
+def _duration_buckets_s(winners: Winners) -> tuple[float, ...] | None:
+    values = _below("metrics.duration", winners)
+    given = [key for key in ("min", "max", "factor") if values.get(key) is not None]
+    if not given:
+        return tuple(sorted(set(values["buckets"] or ()) - {math.inf})) or None
+
+    where = f"{winners[f'metrics.duration.{given[0]}'].source}: metrics.duration"
+    if len(given) < 3:
+        raise ConfigurationError(f"{where} needs all of min, max and factor, or none of them.")
+    bound_s, max_s = values["min"], values["max"]
+    if bound_s >= max_s:
+        raise ConfigurationError(f"{where}.min ({bound_s}) must be below max ({max_s}).")
+    bounds_s: list[float] = []
+    while (rounded_s := float(f"{bound_s:.12g}")) < max_s:  # 0.1 * 3 should be labelled 0.3
+        if len(bounds_s) == _MAX_DURATION_BUCKETS:
+            raise ConfigurationError(
+                f"{where} gives more than {_MAX_DURATION_BUCKETS} buckets. Raise factor."
+            )
+        bounds_s.append(rounded_s)
+        bound_s *= values["factor"]
+    return (*bounds_s, float(max_s))
+
+
+def _buckets(label: str, winners: Winners) -> tuple[int, ...]:
+    rule = _below(keys.BUCKETS, winners)
+    if "manual_buckets" in rule:
+        rule.setdefault("strategy", "manual")
+    size = winners["batching.max_batch_size"]
+    try:
+        return plan_buckets(rule or winners[keys.BUCKETS].value, size.value)
+    except ConfigurationError as error:
+        written = [winner for key, winner in winners.items() if keys.is_under(key, keys.BUCKETS)]
+        raise ConfigurationError(
+            f"{written[-1].source}: {label}: {error} (max_batch_size comes from {size.source}.)"
+        ) from None

@@ -1,0 +1,21 @@
+"""What the code being served says about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One service or legacy runner, with only the settings that its author wrote."""
+
+    name: str
+    code: Mapping[str, Any]  # the keyword arguments of @service that are settings
+    methods: Mapping[str, Mapping[str, Any]]  # the batching keys of each method
+    kind: Literal["service", "runner"]
+    batchable: Collection[str] | None = None  # None: every method
+
+    def can_batch(self, method: str) -> bool:
+        return self.batchable is None or method in self.batchable

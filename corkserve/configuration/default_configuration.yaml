@@ -1,0 +1,113 @@
+# corkserve's defaults. The server reads this very file, so it is always right.
+#
+# To change a setting, write only that key in a file of your own and name it:
+#
+#     BENTOML_CONFIG=./configuration.yaml corkserve serve service:Embedder
+#
+# `corkserve config service:Embedder` prints each effective value and where it came from.
+# A value may be ${VARIABLE} or ${VARIABLE:-fallback}. `null` means "not set".
+
+# The processes that speak HTTP. They never load a model.
+api_server:
+  workers: 1                      # processes
+  backlog: 2048                   # connections that may wait to be accepted
+  max_request_size: 256MiB        # a larger body gets 413
+  # Seconds that an idle connection stays open. A load balancer must be the one to close it, or it
+  # will sometimes send a request into a closing socket; most do so after 60 s.
+  timeout_keep_alive: 75
+  timeout_graceful_shutdown: 30   # seconds that accepted requests get to finish after SIGTERM
+
+  traffic:
+    timeout: 60                   # seconds until a request gets 504; also each service's default
+    max_concurrency: null         # requests in progress at once; any more get 429
+    concurrency: null             # a hint for autoscalers, never enforced
+
+  http:
+    host: 0.0.0.0
+    port: 3000
+    cors:
+      enabled: false              # needs the origins or their regex
+      access_control_allow_origins: null
+      access_control_allow_origin_regex: null
+      access_control_allow_credentials: null
+      access_control_allow_methods: null
+      access_control_allow_headers: null
+      access_control_expose_headers: null
+      access_control_max_age: null
+
+  ssl:
+    enabled: null                 # null: on when there is a certfile
+    certfile: null
+    keyfile: null
+    keyfile_password: null
+    ca_certs: null
+    version: 17                   # ssl.PROTOCOL_TLS_SERVER: TLS 1.2 and later
+    cert_reqs: 0                  # client certificates: 0 not asked for, 1 optional, 2 required
+    ciphers: ECDHE+AESGCM:ECDHE+CHACHA20   # for TLS 1.2; every TLS 1.3 suite is on
+
+  metrics:
+    enabled: true
+    namespace: null               # null: bentoml_service, or bentoml_api_server for a legacy Service
+    duration:                     # bounds of the request duration histogram, in seconds:
+      buckets: null               # either a list,
+      min: null                   # or min, min * factor, ... up to max
+      max: null
+      factor: null
+
+  logging:
+    access:
+      enabled: true
+      request_content_length: true
+      request_content_type: true
+      response_content_length: true
+      response_content_type: true
+      skip_paths: [/metrics, /healthz, /livez, /readyz]
+
+  runner_probe:
+    enabled: true                 # /readyz also asks the runners
+    timeout: 1                    # seconds
+
+# The processes that run models: those of every @service and of every legacy Runner.
+runners:
+  workers: null                   # processes, or cpu_count; null: 1, or by resources for a Runner
+  threads: 1                      # sync calls at once in one worker, or auto
+  workers_per_resource: 1         # for a Runner: workers for each GPU or CPU
+  resources:
+    cpu: null                     # cores, such as 2 or 500m; null: whatever the machine allows
+    gpu: null                     # how many devices, or a list of them; also nvidia.com/gpu
+
+  traffic:
+    timeout: 900                  # seconds, for a Runner; a service starts from api_server's
+    max_concurrency: null
+    concurrency: null
+
+  metrics:
+    enabled: true
+    namespace: null               # null: bentoml_service, or bentoml_runner for a Runner
+
+  # For methods that are declared batchable.
+  batching:
+    enabled: true                 # false here also beats code
+    max_batch_size: 100           # rows, not requests; never exceeded, padding included
+    # The target from arrival to reply. It is not a wait: batches leave as soon as waiting no
+    # longer pays, and a request that is predicted to miss the target gets 503 at once.
+    max_latency_ms: 60000
+    split_requests: true          # a request's rows may be spread over several batches
+    max_queue_size: null          # a bound on waiting requests; null: as many as can be on time
+    max_batch_cost: null          # a bound on rows x longest row
+    buckets: null                 # the only batch sizes that the model may see, such as [1, 4, 8]
+    isolate_failures: true        # bisect a batch that raises, so that one bad input fails alone
+    strategy: adaptive            # or target_latency, fixed_window, or your own module:Class
+    strategy_options: {}
+
+# Settings for one service, runner or method go under its name, and beat what its code says:
+#
+# services:
+#   Embedder:
+#     workers: 2
+#     batching:
+#       max_batch_size: 64
+#     methods:
+#       embed:
+#         batching:
+#           max_latency_ms: 200

@@ -1,0 +1,166 @@
+"""Gathers every value that anyone set, checks it, and ranks it against the others."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from importlib.resources import files
+from typing import Any
+
+from corkserve.configuration import keys
+from corkserve.configuration.declared import Declared
+from corkserve.configuration.documents import parse_json, parse_yaml, read_yaml_file
+from corkserve.configuration.entries import Entry, flatten
+from corkserve.configuration.environment import variable_name
+from corkserve.configuration.kinds import Kind, expand_variables
+from corkserve.configuration.options import parse_options
+from corkserve.configuration.placement import Scope, place, place_in_method, unknown_key
+from corkserve.exceptions import ConfigurationError
+
+_VARIABLES = {
+    "HOST": "http.host",
+    "PORT": "http.port",
+    "API_WORKERS": "workers",
+    "TIMEOUT": "traffic.timeout",
+}
+
+
+class Layer(IntEnum):
+    """Weakest first."""
+
+    DEFAULT = 0
+    GLOBAL_FILE = 1
+    CODE = 2
+    NAMED_FILE = 3
+    OVERRIDES = 4
+    OPTIONS = 5
+    VARIABLE = 6
+    FLAG = 7
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One checked value for one setting."""
+
+    layer: Layer
+    scope: Scope
+    key: str
+    value: Any
+    source: str
+
+    @property
+    def rank(self) -> tuple[int, bool, bool, int]:
+        """Within a layer the narrower scope wins, and then the later of `keys.SECTIONS`."""
+        section = list(keys.SECTIONS).index(self.scope.section)
+        return self.layer, bool(self.scope.method), bool(self.scope.name), section
+
+
+class Layers:
+    def __init__(self, declared: Sequence[Declared], environ: Mapping[str, str]) -> None:
+        self._declared = declared
+        self._environ = environ
+        self._assignments: dict[tuple[Layer, Scope, str], Assignment] = {}
+        self.inert: list[str] = []  # BentoML's keys that were set and have no effect
+        self.notices: list[str] = []
+
+    @property
+    def assignments(self) -> list[Assignment]:
+        return list(self._assignments.values())
+
+    def read_defaults(self) -> None:
+        text = (files(__package__) / "default_configuration.yaml").read_text("utf-8")
+        self._read_tree(Layer.DEFAULT, parse_yaml(text, "default", with_lines=False), "default")
+
+    def read_code(self, declared: Declared) -> None:
+        scope = Scope("services", declared.name)
+        for entry in flatten(declared.code, f"code of {declared.name}"):
+            if not scope.schema.knows(entry.key):
+                raise unknown_key(entry, scope, entry.path)
+            self._add(Layer.CODE, scope, entry.key, entry)
+        for method, arguments in declared.methods.items():
+            scope = Scope("services", declared.name, method)
+            for entry in flatten(arguments, f"code of {declared.name}.{method}"):
+                self._add(Layer.CODE, *place_in_method(entry, scope, entry.path), entry)
+
+    def read_environment(self) -> None:
+        environ = self._environ
+        if name := variable_name("CONFIG", environ):
+            self._read_tree(Layer.GLOBAL_FILE, read_yaml_file(environ[name], name), environ[name])
+        if name := variable_name("CONFIG_OVERRIDES", environ):
+            self._read_tree(Layer.OVERRIDES, parse_json(environ[name], name), name)
+        if name := variable_name("CONFIG_OPTIONS", environ):
+            self._read_tree(Layer.OPTIONS, parse_options(environ[name], name), name)
+        # Kubernetes sets CORKSERVE_PORT=tcp://... in every pod beside a Service of that name.
+        ours = {name: text for name, text in environ.items() if not text.startswith("tcp://")}
+        for suffix, key in _VARIABLES.items():
+            if name := variable_name(suffix, ours):
+                self._add_for_server(Layer.VARIABLE, key, ours[name], name)
+
+    def read_flags(self, flags: Mapping[str, tuple[Any, str]]) -> None:
+        for key, (value, flag) in flags.items():
+            if value is not None:
+                self._add_for_server(Layer.FLAG, key, value, flag)
+
+    def _add_for_server(self, layer: Layer, key: str, value: Any, source: str) -> None:
+        for entry in flatten({"api_server": {key: value}}, source):
+            self._add(layer, *place(entry, ()), entry)
+
+    def _read_tree(self, layer: Layer, tree: Any, source: str) -> None:
+        for entry in flatten(tree, source):
+            self._add(layer, *place(entry, self._declared), entry)
+
+    def _add(self, layer: Layer, scope: Scope, written_key: str, entry: Entry) -> None:
+        where = f"{entry.source}: {entry.key}"
+        unaliased = keys.without_alias(written_key)
+        key = keys.modern_spelling(unaliased)
+        if parent := scope.schema.inert_parent(key):
+            if entry.value is not None:
+                self.inert.append(entry.key.removesuffix(key.removeprefix(parent)))
+            return
+
+        value = entry.value
+        if layer < Layer.VARIABLE:  # the shell has had its turn at variables and flags
+            value = expand_variables(value, self._environ, where)
+        kind = scope.schema.kind(key)
+        if value is None and (layer is Layer.CODE or not kind or not kind.nullable):
+            return
+        if kind is None:
+            if key != "resources" or value != "system":
+                raise ConfigurationError(f"{where} is a section: put keys below it, not a value.")
+            for resource in ("resources.cpu", "resources.gpu"):
+                self._assign(layer, scope, resource, None, entry)
+            return
+
+        if key != unaliased:
+            new = entry.key.removesuffix(written_key) + key
+            self.notices.append(f"{where} is an old spelling of {new}.")
+        value = None if value is None else _converted(value, kind, where)
+        if scope.section:  # the top level's only key is `version`, and both versions read alike
+            self._assign(layer, scope, key, value, entry)
+
+    def _assign(self, layer: Layer, scope: Scope, key: str, value: Any, entry: Entry) -> None:
+        earlier = self._assignments.get((layer, scope, key))
+        if earlier and earlier.value != value and layer is not Layer.OPTIONS:
+            raise ConfigurationError(
+                f"{entry.source}: {entry.key} sets {key} again, to another value than "
+                f"{earlier.source} gave it. Keep one."
+            )
+        turns_batching_off = key == "batching.enabled" and value is False
+        beats_code = layer is Layer.GLOBAL_FILE and (scope.name or turns_batching_off)
+        self._assignments[layer, scope, key] = Assignment(
+            Layer.NAMED_FILE if beats_code else layer,
+            scope,
+            key,
+            value,
+            "code" if layer is Layer.CODE else entry.source,
+        )
+
+
+def _converted(value: Any, kind: Kind, where: str) -> Any:
+    try:
+        return kind.convert(value)
+    except (ValueError, OverflowError):
+        shown = "" if kind.secret else f", not {reprlib.repr(value)}"
+        raise ConfigurationError(f"{where} must be {kind.expected}{shown}.") from None

@@ -1,0 +1,118 @@
+"""Decides which assignments reach the server, a runner or a method, and which of them wins.
+
+- Layers rank as in `Layer`. Within one, a method beats a name, and a name beats a whole section.
+- `runners` and `services` both reach every runner, whichever way it was declared. But beside
+  legacy runners, nameless `runners` keys are theirs alone: the entry service gets no GPU by them.
+- The entry service's traffic is the server's. Other services take only the server's timeout, and
+  only if nothing is said about their own.
+- Some keys are alternatives to each other, and a stronger one removes the weaker (`_displaced`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from corkserve.configuration import keys
+from corkserve.configuration.declared import Declared
+from corkserve.configuration.layers import Assignment, Layer
+
+Winners = dict[str, Assignment]
+
+_DURATION = "metrics.duration"
+
+
+class Precedence:
+    def __init__(self, assignments: Iterable[Assignment], declared: Sequence[Declared]) -> None:
+        self._assignments = list(assignments)
+        self._entry = declared[0] if declared else None
+        self._has_legacy_runners = any(each.kind == "runner" for each in declared)
+
+    def for_server(self) -> list[Assignment]:
+        entry = self._entry
+        own = [each for each in self._assignments if self._reaches_server(each)]
+        if entry is None or entry.kind == "runner":
+            return own
+        return [each for each in own if not _is_traffic(each)] + [
+            each for each in self.for_runner(entry) if _is_traffic(each)
+        ]
+
+    def for_runner(self, runner: Declared) -> list[Assignment]:
+        return [each for each in self._reaching(runner) if each.key in keys.RUNNER_KEYS]
+
+    def for_method(self, runner: Declared, method: str) -> list[Assignment]:
+        return [
+            each
+            for each in self._reaching(runner)
+            if keys.is_under(each.key, "batching") and each.scope.method in (None, method)
+        ]
+
+    def _reaches_server(self, assignment: Assignment) -> bool:
+        scope, key = assignment.scope, assignment.key
+        if scope.section != "services":
+            return scope.section == "api_server"
+        is_entry = scope.name is None or (self._entry and scope.name == self._entry.name)
+        return bool(is_entry) and key in keys.SERVER_KEYS and key != "workers"
+
+    def _reaching(self, runner: Declared) -> Iterator[Assignment]:
+        is_service = runner.kind == "service"
+        is_entry = is_service and runner is self._entry
+        for each in self._assignments:
+            if each.scope.name is not None:
+                if each.scope.name == runner.name:
+                    yield each
+            elif each.scope.section == "api_server":
+                if is_entry and _is_traffic(each):
+                    yield each
+                elif is_service and each.key == "traffic.timeout":
+                    yield replace(each, layer=min(each.layer, Layer.GLOBAL_FILE))
+            elif not (is_entry and self._has_legacy_runners and _is_for_legacy_runners(each)):
+                yield each
+
+
+def pick_winners(assignments: Iterable[Assignment]) -> Winners:
+    winners: Winners = {}
+    ranked = sorted(assignments, key=lambda each: each.rank)
+    for _, equals in groupby(ranked, key=lambda each: each.rank):
+        stronger = {each.key: each for each in equals}
+        if shorthand := stronger.pop(keys.TARGET_LATENCY, None):
+            option = f"{keys.STRATEGY_OPTIONS}.target_latency_ms"
+            stronger[option] = replace(shorthand, key=option)
+            implied = replace(shorthand, key=keys.STRATEGY, value="target_latency")
+            stronger.setdefault(keys.STRATEGY, implied)
+        for key in list(_displaced(winners, stronger)):
+            del winners[key]
+        winners |= stronger
+    return winners
+
+
+def _displaced(weaker: Winners, stronger: Winners) -> Iterator[str]:
+    def below(parent: str, among: Winners) -> list[str]:
+        return [key for key in among if key.startswith(parent + ".")]
+
+    old, new = weaker.get(keys.STRATEGY), stronger.get(keys.STRATEGY)
+    # Options written with no strategy are waiting for one, so the default does not own them.
+    if old and new and old.value != new.value and old.layer is not Layer.DEFAULT:
+        yield from below(keys.STRATEGY_OPTIONS, weaker)
+
+    if keys.BUCKETS in stronger:
+        yield from below(keys.BUCKETS, weaker)
+    elif below(keys.BUCKETS, stronger) and keys.BUCKETS in weaker:
+        yield keys.BUCKETS
+
+    listed = stronger.get(f"{_DURATION}.buckets")
+    if listed and listed.value:
+        yield from below(_DURATION, weaker)
+
+
+def _is_traffic(assignment: Assignment) -> bool:
+    return keys.is_under(assignment.key, "traffic")
+
+
+def _is_for_legacy_runners(assignment: Assignment) -> bool:
+    return (
+        assignment.scope.section == "runners"
+        and assignment.layer is not Layer.DEFAULT
+        and assignment.key in keys.RUNNER_KEYS
+    )

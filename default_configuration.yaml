@@ -1,0 +1,1 @@
+corkserve/configuration/default_configuration.yaml
