@@ -53,22 +53,25 @@ def runner_settings(
     )
 
 
-def batching_settings(
-    label: str, winners: Winners, *, batchable: bool
-) -> settings.BatchingSettings:
+def batching_settings(label: str, winners: Winners) -> settings.BatchingSettings:
     options = _below(keys.STRATEGY_OPTIONS, winners)
     return settings.BatchingSettings(
-        enabled=batchable and winners["batching.enabled"].value,
+        enabled=winners["batching.enabled"].value,
         max_batch_size=winners["batching.max_batch_size"].value,
         max_latency_ms=winners["batching.max_latency_ms"].value,
         split_requests=winners["batching.split_requests"].value,
-        max_queue_size=winners["batching.max_queue_size"].value,
+        max_queue_size=winners[keys.QUEUE_SIZE].value,
         max_batch_cost=winners["batching.max_batch_cost"].value,
-        buckets=_buckets(label, winners) if batchable else (),
+        buckets=_buckets(label, winners),
         isolate_failures=winners["batching.isolate_failures"].value,
         strategy=winners[keys.STRATEGY].value,
         strategy_options={name: value for name, value in options.items() if value is not None},
     )
+
+
+def buckets_source(winners: Winners) -> str:
+    written = (winner for key, winner in winners.items() if keys.is_under(key, keys.BUCKETS))
+    return max(written, key=lambda winner: winner.rank).source
 
 
 def _below(parent: str, winners: Winners) -> dict[str, Any]:
@@ -142,7 +145,7 @@ def _buckets(label: str, winners: Winners) -> tuple[int, ...]:
     try:
         return plan_buckets(rule or winners[keys.BUCKETS].value, size.value)
     except ConfigurationError as error:
-        written = [winner for key, winner in winners.items() if keys.is_under(key, keys.BUCKETS)]
         raise ConfigurationError(
-            f"{written[-1].source}: {label}: {error} (max_batch_size comes from {size.source}.)"
+            f"{buckets_source(winners)}: {label}: {error} "
+            f"(The source of max_batch_size: {size.source}.)"
         ) from None

@@ -20,6 +20,8 @@ _READABLE_TAGS = {
     _TAG + name for name in ("map", "seq", "str", "int", "float", "bool", "timestamp", "value")
 }
 _MAX_NODES = 100_000  # aliases let a short file stand for an endless one
+_CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)  # comes along from a README
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _INDENT = re.compile(r"^[ \t\xa0]*(?=[^\s#])", re.MULTILINE)
 _QUOTED_OR_BLANK = re.compile(r"""(?<![^\s\[{,])("(?:\\.|[^"\\\n])*"|'[^'\n]*')|[\t\xa0]""")
 
@@ -41,7 +43,7 @@ def read_yaml_file(path: str, named_by: str) -> Any:
             f"{named_by}: cannot read {Path(path).absolute()}: {reason}. "
             "Name a YAML file, or unset the variable."
         ) from None
-    return parse_yaml(_decode(data), path)
+    return parse_yaml(_CODE_FENCE.sub("", _decode(data)), path)
 
 
 def parse_yaml(text: str, name: str, *, with_lines: bool = True) -> Any:
@@ -59,6 +61,8 @@ def parse_yaml(text: str, name: str, *, with_lines: bool = True) -> Any:
         raise ConfigurationError(
             f"{source}: not valid YAML: it holds a control character. Save it as UTF-8 text."
         ) from None
+    except (ValueError, OverflowError):
+        raise ConfigurationError(f"{name}: not valid YAML: a \\U escape is too large.") from None
     except RecursionError:
         raise ConfigurationError(f"{name}: nested too deeply, or an alias holds itself.") from None
 
@@ -84,11 +88,8 @@ def parse_json(text: str, name: str) -> Any:
 def guess_types(value: Any) -> Any:
     """Reads unquoted text as YAML would. For values whose type only their user knows."""
     if isinstance(value, Unquoted):
-        for parse in (int, float):
-            try:
-                return parse(value)
-            except ValueError:
-                continue
+        if _NUMBER.fullmatch(value):
+            return int(value) if value.lstrip("+-").isdigit() else float(value)
         return yaml.SafeLoader.bool_values.get(value.lower(), str(value))
     if type(value) is dict:
         return {guess_types(key): guess_types(item) for key, item in value.items()}

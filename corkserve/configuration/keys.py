@@ -17,6 +17,7 @@ STRATEGY = "batching.strategy"
 STRATEGY_OPTIONS = "batching.strategy_options"
 TARGET_LATENCY = "batching.target_latency_ms"
 BUCKETS = "batching.buckets"
+QUEUE_SIZE = "batching.max_queue_size"
 
 _SHARED = {
     "traffic.timeout": kinds.SECONDS,
@@ -79,7 +80,7 @@ BATCHING_KEYS = {
     "batching.max_batch_size": kinds.COUNT,
     "batching.max_latency_ms": kinds.MILLISECONDS,
     "batching.split_requests": kinds.FLAG,
-    "batching.max_queue_size": kinds.COUNT.or_null(),
+    QUEUE_SIZE: kinds.WHOLE.or_null(),
     "batching.max_batch_cost": kinds.POSITIVE.or_null(),
     "batching.isolate_failures": kinds.FLAG,
     BUCKETS: kinds.COUNTS.or_null(),
@@ -139,6 +140,11 @@ _INERT_IN_RUNNER = (
 
 def is_under(key: str, parent: str) -> bool:
     return key == parent or key.startswith(parent + ".")
+
+
+def needs_batchable(key: str) -> bool:
+    """A method that is not batchable still has a queue, which can be bounded."""
+    return is_under(key, "batching") and key != QUEUE_SIZE
 
 
 def without_alias(key: str) -> str:

@@ -87,7 +87,10 @@ class Layers:
     def read_environment(self) -> None:
         environ = self._environ
         if name := variable_name("CONFIG", environ):
-            self._read_tree(Layer.GLOBAL_FILE, read_yaml_file(environ[name], name), environ[name])
+            path = environ[name]
+            if not (tree := read_yaml_file(path, name)):
+                self.notices.append(f"{name} names {path}, which holds no settings.")
+            self._read_tree(Layer.GLOBAL_FILE, tree, path)
         if name := variable_name("CONFIG_OVERRIDES", environ):
             self._read_tree(Layer.OVERRIDES, parse_json(environ[name], name), name)
         if name := variable_name("CONFIG_OPTIONS", environ):
@@ -124,7 +127,11 @@ class Layers:
         if layer < Layer.VARIABLE:  # the shell has had its turn at variables and flags
             value = expand_variables(value, self._environ, where)
         kind = scope.schema.kind(key)
-        if value is None and (layer is Layer.CODE or not kind or not kind.nullable):
+        # Null undoes a weaker value. Code and the file's global sections have none to undo.
+        can_undo = layer > Layer.CODE or (layer is Layer.GLOBAL_FILE and scope.name)
+        if value is None and kind and kind.nullable and (can_undo or layer is Layer.DEFAULT):
+            self._assign(layer, scope, key, None, entry)
+        if value is None:
             return
         if kind is None:
             if key != "resources" or value != "system":
@@ -136,7 +143,7 @@ class Layers:
         if key != unaliased:
             new = entry.key.removesuffix(written_key) + key
             self.notices.append(f"{where} is an old spelling of {new}.")
-        value = None if value is None else _converted(value, kind, where)
+        value = _converted(value, kind, where)
         if scope.section:  # the top level's only key is `version`, and both versions read alike
             self._assign(layer, scope, key, value, entry)
 

@@ -75,9 +75,9 @@ def about_unused(assignments: Iterable[Assignment], declared: Sequence[Declared]
             reason = f"no service or runner has that name. {_choices(scope.name or '', by_name)}"
         elif scope.method and scope.method not in runner.methods:
             reason = f"{runner.name} has no such method. {_choices(scope.method, runner.methods)}"
-        elif scope.method and not runner.can_batch(scope.method):
+        elif keys.needs_batchable(each.key) and scope.method and not runner.can_batch(scope.method):
             reason = "the method is not declared with batchable=True."
-        elif keys.is_under(each.key, "batching") and not any(map(runner.can_batch, runner.methods)):
+        elif keys.needs_batchable(each.key) and not any(map(runner.can_batch, runner.methods)):
             scope = Scope(scope.section, f"{scope.name}.batching")
             reason = f"no method of {runner.name} is declared with batchable=True."
         elif runner is not declared[0] and each.key in keys.SERVER_KEYS.keys() - keys.RUNNER_KEYS:

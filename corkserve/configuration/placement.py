@@ -35,15 +35,15 @@ def place(entry: Entry, declared: Sequence[Declared]) -> tuple[Scope, str]:
     if section not in keys.SECTIONS:
         return _checked(entry, Scope(""), entry.path)
     schema = keys.SECTIONS[section]
-    if section == "api_server" or not rest or schema.knows(".".join(rest)):
+    if section == "api_server" or not rest or schema.kind(".".join(rest)):
         return _checked(entry, Scope(section), rest)
-    if len(rest) == 1 and entry.value is None:  # a name with nothing below it
+    if len(rest) == 1 and entry.value is None:  # a name or a group with nothing below it
         return Scope(section), ""
 
     names = [each.name for each in declared]
-    length = _declared_length(rest, names) or _undeclared_length(rest, schema)
+    length = _declared_length(rest, names, schema) or _undeclared_length(rest, schema)
     if not length:
-        raise unknown_key(entry, Scope(section), rest)
+        return _checked(entry, Scope(section), rest)
     name, rest = ".".join(rest[:length]), rest[length:]
     name = match_name(name, names) or name
     if rest[:1] != ["methods"]:
@@ -102,21 +102,27 @@ def _checked(entry: Entry, scope: Scope, rest: Sequence[str]) -> tuple[Scope, st
     return scope, key
 
 
-def _declared_length(parts: Sequence[str], names: Sequence[str]) -> int:
-    """How many leading parts spell a declared name. A runner's name may hold dots."""
+def _declared_length(parts: Sequence[str], names: Sequence[str], schema: keys.Schema) -> int:
+    """How many leading parts spell a declared name, which may hold dots or be a key itself."""
     lengths = {name.count(".") + 1 for name in names}
-    return max((n for n in lengths if match_name(".".join(parts[:n]), names)), default=0)
+    length = max((n for n in lengths if match_name(".".join(parts[:n]), names)), default=0)
+    if schema.knows(".".join(parts)) and not _starts_section(parts[length:], schema):
+        return 0
+    return length
+
+
+def _starts_section(parts: Sequence[str], schema: keys.Schema) -> bool:
+    return bool(parts) and (parts[0] == "methods" or schema.knows(parts[0]))
 
 
 def _undeclared_length(parts: Sequence[str], schema: keys.Schema) -> int:
     """How many leading parts name a service that is not being served; 0 if they misspell a key."""
-    if schema.knows(parts[0]) or parts[0] == "methods" or len(parts) == 1:
+    if _starts_section(parts, schema) or len(parts) == 1:
         return 0
     group = keys.nearest(parts[0], _children("", schema.keys), cutoff=0.8)
     if group and schema.knows(".".join([group, *parts[1:]])):
         return 0
-    starts = (n for n in range(1, len(parts)) if parts[n] == "methods" or schema.knows(parts[n]))
-    return next(starts, 1)
+    return next((n for n in range(1, len(parts)) if _starts_section(parts[n:], schema)), 1)
 
 
 def _nearest_key(parts: Sequence[str], candidates: Iterable[str]) -> str | None:

@@ -3,8 +3,8 @@
 - Layers rank as in `Layer`. Within one, a method beats a name, and a name beats a whole section.
 - `runners` and `services` both reach every runner, whichever way it was declared. But beside
   legacy runners, nameless `runners` keys are theirs alone: the entry service gets no GPU by them.
-- The entry service's traffic is the server's. Other services take only the server's timeout, and
-  only if nothing is said about their own.
+- The entry service's traffic is the server's. Other services take only the server's timeout,
+  which their own code and any `services` key beat.
 - Some keys are alternatives to each other, and a stronger one removes the weaker (`_displaced`).
 """
 
@@ -42,11 +42,14 @@ class Precedence:
         return [each for each in self._reaching(runner) if each.key in keys.RUNNER_KEYS]
 
     def for_method(self, runner: Declared, method: str) -> list[Assignment]:
-        return [
+        found = [
             each
             for each in self._reaching(runner)
             if keys.is_under(each.key, "batching") and each.scope.method in (None, method)
         ]
+        if runner.can_batch(method):
+            return found
+        return [a for a in found if a.layer is Layer.DEFAULT or not keys.needs_batchable(a.key)]
 
     def _reaches_server(self, assignment: Assignment) -> bool:
         scope, key = assignment.scope, assignment.key

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from corkserve.configuration import build, notices
+from corkserve.configuration import build, keys, notices
 from corkserve.configuration.declared import Declared
 from corkserve.configuration.layers import Assignment, Layers
 from corkserve.configuration.placement import Scope
 from corkserve.configuration.precedence import Precedence, Winners, pick_winners
-from corkserve.configuration.settings import RunnerSettings, Settings
+from corkserve.configuration.settings import BatchingSettings, RunnerSettings, Settings
 
 __all__ = ["Declared", "EffectiveValue", "Resolved", "resolve"]
 
@@ -73,23 +73,34 @@ class _Resolution:
             self._show_without_code()
         runners = {each.name: self._runner(each, server) for each in self._declared}
         settings = Settings(build.server_settings(server), runners)
+        if settings.server.ssl.enabled and server["ssl.enabled"].value is None:
+            source = server["ssl.certfile"].source
+            self._values["api_server.ssl.enabled"] = EffectiveValue(True, source)
         return Resolved(settings, list(dict.fromkeys(self._notices)), self._values)
 
     def _runner(self, runner: Declared, server: Winners) -> RunnerSettings:
-        section = f"{runner.kind}s"
-        winners = self._decide(Scope(section, runner.name), self._precedence.for_runner(runner))
-        methods = {}
-        for method in runner.methods:
-            label, batchable = f"{runner.name}.{method}", runner.can_batch(method)
-            assignments = self._precedence.for_method(runner, method)
-            if batchable:
-                batching = self._decide(Scope(section, runner.name, method), assignments)
-            else:
-                batching = pick_winners(assignments)
-            methods[method] = build.batching_settings(label, batching, batchable=batchable)
-            if methods[method].enabled:
-                self._notices += notices.about_concurrency(label, batching, winners, server)
+        scope = Scope(f"{runner.kind}s", runner.name)
+        winners = self._decide(scope, self._precedence.for_runner(runner))
+        methods = {
+            method: self._method(runner, method, winners, server) for method in runner.methods
+        }
         return build.runner_settings(runner.name, winners, methods)
+
+    def _method(self, runner: Declared, method: str, *limiters: Winners) -> BatchingSettings:
+        scope, label = Scope(f"{runner.kind}s", runner.name, method), f"{runner.name}.{method}"
+        assignments = self._precedence.for_method(runner, method)
+        if not runner.can_batch(method):
+            self._decide(scope, [a for a in assignments if not keys.needs_batchable(a.key)])
+            return replace(build.batching_settings(label, pick_winners(assignments)), enabled=False)
+        winners = self._decide(scope, assignments)
+        batching = build.batching_settings(label, winners)
+        # Show the sizes that the model will see, rather than the list or rule behind them.
+        if batching.buckets:
+            sizes = EffectiveValue(list(batching.buckets), build.buckets_source(winners))
+            self._values[scope.full_key(keys.BUCKETS)] = sizes
+        if batching.enabled:
+            self._notices += notices.about_concurrency(label, winners, *limiters)
+        return batching
 
     def _decide(self, scope: Scope, assignments: Sequence[Assignment]) -> Winners:
         winners = pick_winners(assignments)
@@ -101,7 +112,7 @@ class _Resolution:
         """Shows what any runner would get, and the named sections as they stand."""
         anyone = Declared("", {}, {}, "runner")
         batching = pick_winners(self._precedence.for_method(anyone, ""))
-        build.batching_settings("runners", batching, batchable=True)  # for its checks
+        build.batching_settings("runners", batching)  # for its checks
         self._show(Scope("runners"), pick_winners(self._precedence.for_runner(anyone)) | batching)
         for scope in dict.fromkeys(each.scope for each in self._assignments if each.scope.name):
             self._show(scope, pick_winners(a for a in self._assignments if a.scope == scope))
