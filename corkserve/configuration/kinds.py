@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from ipaddress import IPv4Address, IPv6Address
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter
@@ -15,6 +16,7 @@ from corkserve.configuration.documents import Unquoted, guess_types
 from corkserve.configuration.options import parse_value
 from corkserve.exceptions import ConfigurationError
 
+_TEXT_LIKE = (str, IPv4Address, IPv6Address)
 _VARIABLE = re.compile(
     r"\$(?P<escaped>\$(?=\{))"
     r"|\$\{(?P<name>[A-Za-z_]\w*)(?::-(?P<fallback>(?:[^{}]|\{[^{}]*\})*))?\}"
@@ -88,7 +90,7 @@ def _as_number(value: Any) -> Any:
 def _as_text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return str(value) if isinstance(value, str) or type(value) is int else value
+    return str(value) if isinstance(value, _TEXT_LIKE) or type(value) is int else value
 
 
 def _as_bracketed_list(value: Any) -> Any:

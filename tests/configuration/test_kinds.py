@@ -1,3 +1,4 @@
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,16 @@ def test_values(load, key, written, expected):
 )
 def test_refused_values(error, key, written, expected):
     assert error(f"# first\n{key}: {written}").startswith(f"c.yaml:2: {key} must be {expected}")
+
+
+def test_pythons_own_types_in_code(load):
+    resolved = load(
+        code={"http": {"host": ip_address("::1")}, "ssl": {"certfile": Path("a.pem")}},
+        method={"buckets": range(2, 5, 2), "max_batch_size": 4},
+    )
+    server = resolved.settings.server
+    assert (server.http.host, server.ssl.certfile) == ("::1", "a.pem")
+    assert resolved.settings.runners["Embedder"].methods["embed"].buckets == (2, 4)
 
 
 def test_errors_name_code_variables_and_flags(error):
