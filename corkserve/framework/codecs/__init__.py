@@ -1,0 +1,1 @@
+"""Everything between HTTP bodies and Python values."""

@@ -1,0 +1,41 @@
+"""Compiles a hint once, turning whatever goes wrong into an error that names its place."""
+
+from __future__ import annotations
+
+import collections.abc as abc
+import dataclasses
+import re
+from typing import Any, Literal, get_origin
+
+import pydantic
+from typing_extensions import is_typeddict
+
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.codecs.hints import Rewriter, is_model, split, walk
+
+_CONFIG = pydantic.ConfigDict(ser_json_inf_nan="constants")
+_ADVICE = (
+    "Use JSON types, pydantic models, dataclasses, TypedDicts, NumPy or torch tensors, "
+    "pandas DataFrames, PIL images or pathlib.Path."
+)
+
+
+def compile_hint(
+    hint: Any, purpose: Literal["request", "result"], place: str
+) -> pydantic.TypeAdapter[Any]:
+    try:
+        rewritten = Rewriter(purpose).rewrite(hint)
+        base = split(rewritten)[0]
+        cls = get_origin(base) or base
+        has_own_config = is_model(cls) or is_typeddict(cls) or dataclasses.is_dataclass(cls)
+        adapter = pydantic.TypeAdapter(rewritten, config=None if has_own_config else _CONFIG)
+        adapter.rebuild(raise_errors=True)
+        if any((get_origin(inner) or inner) in (abc.Callable, type) for inner, _ in walk(hint)):
+            raise TypeError("a function or a class cannot travel in a body")
+    except ConfigurationError as error:
+        raise ConfigurationError(f"{place}: {error}") from None
+    except Exception as error:  # pydantic and typing raise many kinds.
+        unknown = re.search(r"generate pydantic-core schema for (.+?)\. Set", str(error))
+        cause = f"{unknown[1]} has no HTTP form" if unknown else str(error).partition("\n")[0]
+        raise ConfigurationError(f"{place} cannot be served: {cause}. {_ADVICE}") from error
+    return adapter

@@ -1,0 +1,258 @@
+"""Request bodies to keyword arguments.
+
+Every dialect is first read into plain values and then meets the same validator, so a hint means
+the same in all of them. JSON skips the first step: pydantic parses and validates it in one pass.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import cached_property
+from http import HTTPStatus
+from typing import Any
+
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic_core import SchemaValidator, ValidationError, from_json
+
+from corkserve.exceptions import ConfigurationError, InvalidArgument
+from corkserve.framework.codecs import forms, media
+from corkserve.framework.codecs.base import Body, Headers
+from corkserve.framework.codecs.compiling import compile_hint
+from corkserve.framework.codecs.errors import InvalidBody, shorten
+from corkserve.framework.codecs.fields import BodyField, body_fields
+from corkserve.framework.codecs.hints import annotate, is_model, typed_dict, wire_types
+from corkserve.framework.codecs.limits import DEEPEST_NESTING, BodyLimits
+from corkserve.framework.codecs.markers import PILImageEncoder, PixelBudget
+from corkserve.framework.codecs.media import JSON
+from corkserve.framework.codecs.uploads import Upload, read_disposition
+from corkserve.framework.codecs.values import check_nesting, read_msgpack
+from corkserve.framework.signature import EMPTY, Parameter, Signature
+
+# Above this, validation stops at a list's first bad item: an error for each would fill memory.
+_SMALL_BODY_BYTES = 16_384
+_JSON_STARTS = (b"{", b"[", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
+
+
+class Decoder:
+    def __init__(self, signature: Signature, limits: BodyLimits) -> None:
+        self._limits = limits
+        self._root = signature.parameters[0] if signature.is_root_input else None
+        self._has_spec = signature.input_spec is not None
+        hint = _body_hint(signature)
+        self.adapter = _compile(signature, hint)
+        self._validator = self.adapter.validator
+        self.fields = body_fields(hint)
+        # What the whole body is, where it is not an object with known fields.
+        self.whole = BodyField.of(hint) if self.fields is None else None
+        self.tensor_key = self._only_field("tensor") or self._only_field("any")
+        self._file_key = self._only_field("file") or self._only_field("bytes")
+        self._has_images = any(isinstance(found, PILImageEncoder) for found in wire_types(hint))
+        is_plain = not (self._root or self._has_spec or self._has_images)
+        is_direct = is_plain and limits.max_nesting >= DEEPEST_NESTING
+        self._direct_bytes = _SMALL_BODY_BYTES if is_direct else 0
+        self._validate_json = self._validator.validate_json
+        self._read_npy: Callable[[Body], Any] | None = None
+
+    def _only_field(self, kind: str) -> str | None:
+        """The field that a bare body stands for: the one of its kind, or the one required."""
+        fields = (self.fields or {}).items()
+        found = [(key, f) for key, f in fields if f.kind == kind and not f.is_list]
+        if len(found) > 1:
+            found = [(key, field) for key, field in found if field.is_required]
+        return found[0][0] if len(found) == 1 else None
+
+    def decode(self, body: Body, headers: Headers) -> dict[str, Any]:
+        content_type = headers.get(b"content-type", JSON)
+        try:
+            if content_type == JSON and 0 < len(body) < self._direct_bytes:
+                try:
+                    return self._validate_json(body)  # type: ignore[no-any-return]
+                except ValidationError as error:
+                    if not _is_malformed(error):
+                        raise
+            if self._root and not body and self._root.default is not EMPTY:
+                if (default := _default_of(self._root)) is not EMPTY:
+                    return {self._root.name: default}
+            value = self._read(body, content_type, headers)
+        except ValidationError as error:
+            raise InvalidBody.from_pydantic(error) from None
+        if self._root:
+            return {self._root.name: value}
+        return dict(value) if self._has_spec else value
+
+    def _read(self, body: Body, content_type: bytes, headers: Headers) -> Any:
+        kind = content_type if content_type == media.NPY else media.media_type(content_type)
+        validator = self._validator if len(body) < _SMALL_BODY_BYTES else self._impatient_validator
+        context = PixelBudget(self._limits.max_image_pixels) if self._has_images else None
+        label = "body"
+        try:
+            if kind == media.NPY and not self._is_bare_file:
+                label = "npy"
+                value = self._read_tensor(body)
+            elif kind == media.MULTIPART:
+                label = "form"
+                parts = self._limits.max_multipart_parts
+                value = self._read_form(forms.read_multipart(body, content_type, parts))
+            elif kind.endswith(b"+pickle"):
+                raise _unsupported("Pickled bodies are never read. Send JSON or MessagePack.")
+            elif self._is_bare_file:
+                value = self._read_file(body, content_type, headers, self.whole)
+            elif kind == media.MSGPACK:
+                label = "msgpack"
+                value = read_msgpack(body, self._limits.max_nesting) if body else {}
+            elif self.whole and self.whole.kind == "text" and not self.whole.is_list:
+                label = "text"
+                value = media.decode_text(body, content_type)
+            elif kind == media.FORM and self.fields is not None and not _looks_like_json(body):
+                label = "form"
+                value = self._read_form(
+                    forms.read_urlencoded(body, self._limits.max_multipart_parts)
+                )
+            elif self.fields and self._file_key and _is_file_type(kind, body):
+                field = self.fields[self._file_key]
+                value = {self._file_key: self._read_file(body, content_type, headers, field)}
+            else:
+                label = "json"
+                text = self._read_json(body, content_type)
+                label = ""
+        except ValueError as error:
+            raise InvalidBody.unreadable(label, error) from None
+        if not label:
+            return validator.validate_json(text, context=context)
+        return validator.validate_python(value, context=context)
+
+    @cached_property
+    def _is_bare_file(self) -> bool:
+        whole = self.whole
+        return whole is not None and whole.kind in ("file", "bytes") and not whole.is_list
+
+    @cached_property
+    def _impatient_validator(self) -> SchemaValidator:
+        return SchemaValidator(_failing_fast(self.adapter.core_schema))
+
+    def _read_json(self, body: Body, content_type: bytes) -> Body | str:
+        text = body if body.isascii() else media.decode_text(body, content_type)
+        if not text or text.isspace():
+            return b"{}"
+        if self._limits.max_nesting < DEEPEST_NESTING:
+            check_nesting(from_json(text), self._limits.max_nesting)
+        return text
+
+    def _read_tensor(self, body: Body) -> Any:
+        if self._read_npy is None:
+            takes_whole = self.whole and self.whole.kind in ("tensor", "any")
+            if not takes_whole and self.tensor_key is None:
+                raise _unsupported(
+                    "An application/x-npy body needs a method with one tensor parameter. "
+                    "Send this one JSON or application/msgpack."
+                )
+            from corkserve.framework.codecs.npy import read_npy
+
+            self._read_npy = read_npy
+        array = self._read_npy(body)
+        return array if self.tensor_key is None else {self.tensor_key: array}
+
+    def _read_file(
+        self, body: Body, content_type: bytes, headers: Headers, field: BodyField | None
+    ) -> Any:
+        if field and field.kind == "bytes":
+            return bytes(body)
+        # Clients label a body with these two when they do not know what it is.
+        is_labelled = media.media_type(content_type) not in (JSON, media.FORM)
+        filename = read_disposition(headers.get(b"content-disposition", b""))[1]
+        return Upload(
+            bytes(body), filename, content_type.decode("latin-1") if is_labelled else None
+        )
+
+    def _read_form(self, form: forms.Form) -> Any:
+        if self.whole and (self.whole.kind not in ("other", "any") or self.whole.is_list):
+            parts = [part for parts in form.values() for part in parts]
+            if not parts:
+                raise ValueError("the form is empty")
+            return self.whole.read(parts)
+        values = {}
+        for key, parts in form.items():
+            field = (self.fields or {}).get(key)
+            try:
+                values[key] = (field or BodyField("any", len(parts) > 1)).read(parts)
+            except ValueError as error:
+                if field is not None or self.fields is None:
+                    raise ValueError(f"field {shorten(key, 100)!r}: {error}") from None
+        return values
+
+
+def _body_hint(signature: Signature) -> Any:
+    if signature.input_spec is not None:
+        if not is_model(signature.input_spec):
+            raise ConfigurationError(
+                f"{signature.name}: input_spec must be a pydantic model class, "
+                f"not {signature.input_spec!r}"
+            )
+        return signature.input_spec
+    if signature.is_root_input:
+        root = signature.parameters[0]
+        constraints = root.default.metadata if isinstance(root.default, FieldInfo) else ()
+        return annotate(root.annotation, *constraints)
+    return typed_dict("Input", {each.name: _field_hint(each) for each in signature.parameters})
+
+
+def _field_hint(parameter: Parameter) -> Any:
+    default = parameter.default
+    if default is EMPTY:
+        return parameter.annotation
+    field = default if isinstance(default, FieldInfo) else pydantic.Field(default)
+    return annotate(parameter.annotation, field)
+
+
+def _default_of(parameter: Parameter) -> Any:
+    default = parameter.default
+    if not isinstance(default, FieldInfo):
+        return copy.deepcopy(default)
+    return EMPTY if default.is_required() else default.get_default(call_default_factory=True)
+
+
+def _compile(signature: Signature, hint: Any) -> pydantic.TypeAdapter[Any]:
+    if signature.input_spec is not None:
+        return compile_hint(hint, "request", f"{signature.name}: input_spec")
+    try:
+        return compile_hint(hint, "request", f"{signature.name}: the parameters")
+    except ConfigurationError:
+        for parameter in signature.parameters:  # Find the one to name.
+            alone = typed_dict("Input", {parameter.name: _field_hint(parameter)})
+            compile_hint(alone, "request", f"{signature.name}: parameter {parameter.name!r}")
+        raise
+
+
+def _failing_fast(schema: Any) -> Any:
+    if type(schema) is list:
+        return [_failing_fast(item) for item in schema]
+    if type(schema) is not dict:
+        return schema
+    kind = schema.get("type")
+    untouched = ("default", "metadata") if isinstance(kind, str) else ()
+    copied = {k: v if k in untouched else _failing_fast(v) for k, v in schema.items()}
+    if kind in ("list", "set", "frozenset", "tuple"):
+        copied["fail_fast"] = True
+    return copied
+
+
+def _is_malformed(error: ValidationError) -> bool:
+    """Whether the body failed as JSON, and so may be JSON in another encoding."""
+    return error.error_count() == 1 and error.errors()[0]["type"] == "json_invalid"
+
+
+def _looks_like_json(body: Body) -> bool:
+    return body[:1024].lstrip().startswith(_JSON_STARTS)
+
+
+def _is_file_type(kind: bytes, body: Body) -> bool:
+    if kind == JSON or kind.endswith(b"+json"):
+        return False
+    # `fetch` labels any string text/plain.
+    return not (kind in (b"", b"text/plain", media.FORM) and _looks_like_json(body))
+
+
+def _unsupported(message: str) -> InvalidArgument:
+    return InvalidArgument(message, error_code=HTTPStatus.UNSUPPORTED_MEDIA_TYPE)

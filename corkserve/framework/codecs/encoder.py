@@ -1,0 +1,192 @@
+"""Results to response bodies.
+
+A result is checked against the return hint, which converts what it can (an array for
+`list[float]`, a dict for a model) and decides the default form: text, a file or JSON.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, SchemaSerializer, ValidationError, from_json
+
+from corkserve.exceptions import InternalServerError
+from corkserve.framework.codecs import libraries, media
+from corkserve.framework.codecs.base import Headers, Response
+from corkserve.framework.codecs.compiling import compile_hint
+from corkserve.framework.codecs.errors import validation_details
+from corkserve.framework.codecs.fields import BodyField
+from corkserve.framework.codecs.hints import split, walk, wire_types
+from corkserve.framework.codecs.libraries import is_instance, is_subclass, is_tensor
+from corkserve.framework.codecs.markers import ContentType
+from corkserve.framework.codecs.media import JSON, JSON_LINES, MSGPACK, MSGPACK_FRAMES, NPY
+from corkserve.framework.codecs.schemas import json_schema
+from corkserve.framework.codecs.uploads import file_response
+from corkserve.framework.codecs.values import PACKING, to_plain, write_json, write_msgpack
+from corkserve.framework.signature import Signature
+from corkserve.runners.files import FileContents
+
+_ANYTHING = b"*/*"
+_REPLY_OFFERS = (JSON, NPY, MSGPACK)
+_STREAM_OFFERS = (b"text/event-stream", JSON_LINES, MSGPACK_FRAMES, MSGPACK)
+_ALWAYS_JSON = frozenset((list, dict, tuple, int, float, bool))
+
+
+class Encoder:
+    def __init__(self, signature: Signature) -> None:
+        self._name = signature.name
+        hint = signature.output if signature.output_spec is None else signature.output_spec
+        self.hint = Any if is_subclass(hint, libraries.STARLETTE_RESPONSE) else hint
+        part = "the return hint" if signature.output_spec is None else "output_spec"
+        self.adapter = compile_hint(self.hint, "result", f"{self._name}: {part}")
+        self._validate = self.adapter.validator.validate_python
+        # Made afresh, since an adapter for a class takes that class's way of writing NaN.
+        self._serializer = SchemaSerializer(
+            self.adapter.core_schema, {"ser_json_inf_nan": "constants"}
+        )
+        self._to_json = self._serializer.to_json
+        whole = BodyField.of(self.hint)
+        self.kind = "other" if whole.is_list else whole.kind
+        self._wants_lists = self.kind == "other" and not wire_types(self.hint)
+        # BentoML's clients read a body as bare text whenever its schema says "string".
+        self.is_text = json_schema(self.adapter, "serialization").get("type") == "string"
+        self.content_type = _declared_type(self.hint)
+        is_exact = self.content_type is not None and "*" not in self.content_type
+        self._exact_type = _with_charset(self.content_type or "") if is_exact else None
+        self._is_always_json = not (self.is_text or self.kind in ("tensor", "file") or is_exact)
+
+    def encode(self, result: Any, headers: Headers) -> Response:
+        accept = headers.get(b"accept", _ANYTHING)
+        is_default = accept == _ANYTHING or accept == JSON
+        if is_default and self._is_always_json and type(result) in _ALWAYS_JSON:
+            try:
+                return 200, JSON, self._to_json(self._validate(result), fallback=_to_finite), ()
+            except (ValidationError, PydanticSerializationError):
+                pass  # The general path copes, or explains.
+        if response := self._as_file(result):
+            return response
+        value = self._check(result)
+        for offer in () if is_default else media.preferences(accept, _REPLY_OFFERS):
+            if offer == JSON:
+                break
+            if offer == MSGPACK:
+                return 200, MSGPACK, self._write_msgpack(value), ()
+            if body := _as_npy(value) or _as_npy(result):
+                return 200, NPY, body, ()
+        if self.is_text:
+            return 200, self._exact_type or media.TEXT, self._write_text(value), ()
+        if isinstance(value, bytes | bytearray):
+            return 200, self._exact_type or media.BINARY, value, ()
+        return 200, self._exact_type or JSON, self._write_json(value), ()
+
+    def encode_chunk(self, item: Any, headers: Headers) -> tuple[bytes, bytes]:
+        accept = headers.get(b"accept", _ANYTHING)
+        offer = next(iter(media.preferences(accept, _STREAM_OFFERS)), None)
+        if isinstance(item, FileContents) or is_instance(item, libraries.IMAGE):
+            file = self._as_file(item)
+            item = bytes(file[2]) if file else item
+        # Text passes whatever the hint says: streams mix data with their own framing.
+        is_raw = isinstance(item, str | bytes)
+        value = item if is_raw else self._check(item)
+        if offer in (MSGPACK, MSGPACK_FRAMES):
+            data = write_msgpack(value) if is_raw else self._write_msgpack(value)
+            return offer, data if offer == MSGPACK else len(data).to_bytes(4, "big") + data
+        if offer == JSON_LINES:
+            return offer, (write_json(value) if is_raw else self._write_json(value)) + b"\n"
+        data = self._write_text(value) if is_raw or self.is_text else self._write_json(value)
+        return self._exact_type or media.EVENT_STREAM, data
+
+    def _as_file(self, result: Any) -> Response | None:
+        if isinstance(result, FileContents):
+            return file_response(result, self.content_type)
+        if is_instance(result, libraries.IMAGE):
+            from corkserve.framework.codecs.images import write_image
+
+            content_type, data = write_image(result, self.content_type)
+            return 200, content_type.encode(), data, ()
+        if is_instance(result, libraries.STARLETTE_RESPONSE) and hasattr(result, "body"):
+            own = (b"content-type", b"content-length")
+            others = [header for header in result.raw_headers if header[0] not in own]
+            declared = dict(result.raw_headers).get(b"content-type", media.BINARY)
+            return result.status_code, declared, bytes(result.body), others
+        return None
+
+    def _check(self, result: Any) -> Any:
+        if self._wants_lists and is_tensor(result):
+            result = result.tolist()  # Far faster than letting pydantic walk it.
+        try:
+            return self._validate(result, by_name=True)
+        except ValidationError as error:
+            faults = "; ".join(
+                f"{'.'.join(map(str, ['result', *entry['loc']]))}: {entry['msg']}"
+                for entry in validation_details(error)[:3]
+            )
+            raise InternalServerError(
+                f"{self._name} returned a {type(result).__qualname__} that does not fit its "
+                f"return hint ({faults}). Change the hint, or remove it."
+            ) from None
+
+    def _write_text(self, value: Any) -> bytes:
+        if isinstance(value, bytes):
+            return value
+        text: str = value if type(value) is str else from_json(self._write_json(value))
+        return text.encode()
+
+    def _write_json(self, value: Any) -> bytes:
+        try:
+            if is_tensor(value):
+                from corkserve.framework.codecs.tensors import as_numpy
+
+                return write_json(as_numpy(value))
+            try:
+                return self._to_json(value, fallback=_to_finite, warnings=False)
+            except PydanticSerializationError:
+                return write_json(self._to_python(value))
+        except PydanticSerializationError as error:
+            raise self._unsendable(error) from None
+
+    def _write_msgpack(self, value: Any) -> bytes:
+        try:
+            return write_msgpack(self._to_python(value))
+        except (PydanticSerializationError, TypeError, OverflowError) as error:
+            raise self._unsendable(error) from None
+
+    def _to_python(self, value: Any) -> Any:
+        return self._serializer.to_python(value, context=PACKING, warnings=False)
+
+    def _unsendable(self, error: Exception) -> InternalServerError:
+        return InternalServerError(f"The result of {self._name} cannot be serialised: {error}")
+
+
+def _to_finite(value: Any) -> Any:
+    """Refuses a tensor with NaN in it, which a user's model around it would write as null."""
+    if is_tensor(value):
+        from corkserve.framework.codecs.tensors import as_numpy, is_finite
+
+        if not is_finite(as_numpy(value)):
+            raise ValueError("not finite")
+    return to_plain(value)
+
+
+def _as_npy(value: Any) -> bytes | None:
+    if not (is_tensor(value) or is_instance(value, libraries.NUMPY_SCALAR)):
+        return None
+    from corkserve.framework.codecs import npy, tensors
+
+    array = tensors.as_numpy(value)
+    return npy.write_npy(array) if npy.fits_npy(array) else None
+
+
+def _declared_type(hint: Any) -> str | None:
+    """The `ContentType` of the whole result, which may sit inside an `Optional`."""
+    is_file = BodyField.of(hint).kind == "file"
+    for _, metadata in walk(hint) if is_file else [split(hint)]:
+        for marker in metadata:
+            if isinstance(marker, ContentType) or getattr(marker, "content_type", None):
+                return str(marker.content_type)
+    return None
+
+
+def _with_charset(content_type: str) -> bytes:
+    needs_charset = content_type.startswith("text/") and "charset=" not in content_type
+    return (content_type + "; charset=utf-8" * needs_charset).encode()

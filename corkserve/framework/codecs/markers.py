@@ -1,0 +1,273 @@
+"""What users write in `Annotated[...]` to describe tensors, tables, files and images.
+
+Each `WireType` has two readings. On its own, as in a user's model, it takes ready-made Python
+values as they are. Wrapped in `Received`, it takes only what a request can carry, and checks it.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic_core import CoreSchema, core_schema
+
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.codecs.libraries import DATAFRAME, IMAGE, is_instance, is_tensor
+from corkserve.framework.codecs.uploads import to_upload
+from corkserve.framework.codecs.values import PACKING, to_plain
+
+_NUMPY_LACKS = ("bfloat16", "float8")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Reshapes a tensor that a caller sends. -1 stands for any size."""
+
+    dimensions: Sequence[int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dimensions", _dimensions(self.dimensions))
+
+
+@dataclass(frozen=True)
+class DType:
+    """Casts a tensor that a caller sends, such as `DType("float32")`."""
+
+    dtype: Any
+
+
+@dataclass(frozen=True)
+class ContentType:
+    """The media type of a result, or a glob such as `image/*` that uploads must match."""
+
+    content_type: str
+
+    def __post_init__(self) -> None:
+        text = self.content_type
+        if not (isinstance(text, str) and text and text.isascii() and text.isprintable()):
+            raise ConfigurationError(f"ContentType takes a type such as 'image/png', not {text!r}")
+
+
+@dataclass
+class PixelBudget:
+    """The validation context of a request with images: how many more pixels it may decode."""
+
+    pixels: int
+
+
+class WireType(ABC):
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Its entry in /schema.json."""
+
+    @abstractmethod
+    def receiving_schema(self) -> CoreSchema:
+        """Validates what a request carries."""
+
+    @abstractmethod
+    def adopt(self, value: Any) -> Any:
+        """Validates what Python code made."""
+
+    def serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
+        return to_plain(value) if info.mode_is_json() else value
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        serializer = core_schema.plain_serializer_function_ser_schema(self.serialize, info_arg=True)
+        return core_schema.no_info_plain_validator_function(self.adopt, serialization=serializer)
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> dict[str, Any]:
+        return self.describe()
+
+
+@dataclass(frozen=True)
+class Received:
+    wire_type: WireType
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        return self.wire_type.receiving_schema()
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> dict[str, Any]:
+        return self.wire_type.describe()
+
+
+@dataclass(frozen=True)
+class TensorSchema(WireType):
+    """A tensor's library, dtype and shape in one marker."""
+
+    format: Literal["numpy-array", "torch-tensor"] = "numpy-array"
+    dtype: str | None = None
+    shape: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.format not in ("numpy-array", "torch-tensor"):
+            raise ConfigurationError(
+                f"a tensor's format is 'numpy-array' or 'torch-tensor', not {self.format!r}"
+            )
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", _dtype_name(self.dtype, self.format))
+        if self.shape is not None:
+            object.__setattr__(self, "shape", _dimensions(self.shape))
+
+    def describe(self) -> dict[str, Any]:
+        entry: dict[str, Any] = {"type": "tensor", "format": self.format}
+        if self.dtype is not None:
+            entry["dtype"] = self.dtype
+        if self.shape is not None:
+            entry.update(shape=list(self.shape), dim=math.prod(self.shape))
+        return entry
+
+    def converter(self) -> Callable[[Any], Any]:
+        """A function from lists or an array to this tensor, with all lookups done beforehand."""
+        import numpy as np
+
+        from corkserve.framework.codecs.tensors import cast, reshape, to_array, to_torch
+
+        name, shape, is_torch = self.dtype, self.shape, self.format == "torch-tensor"
+        dtype = name and np.dtype("float32" if name.startswith(_NUMPY_LACKS) else name)
+
+        def convert(value: Any) -> Any:
+            array = to_array(value, dtype if name else None)  # type: ignore[arg-type]
+            if shape is not None:
+                array = reshape(array, shape)
+            if not is_torch:
+                return array
+            if name is None and array is not value and array.dtype == np.float64:
+                array = cast(array, np.dtype(np.float32))  # As `torch.tensor` reads a list.
+            return to_torch(array, name)
+
+        return convert
+
+    def receiving_schema(self) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.converter())
+
+    def adopt(self, value: Any) -> Any:
+        if is_tensor(value):
+            return value
+        return self.converter()(value.__array__() if hasattr(value, "__array__") else value)
+
+
+@dataclass(frozen=True)
+class DataframeSchema(WireType):
+    """How a pandas frame is laid out in a reply, and which columns a request must bring."""
+
+    orient: Literal["records", "columns"] = "records"
+    columns: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.orient not in ("records", "columns"):
+            raise ConfigurationError(f"orient is 'records' or 'columns', not {self.orient!r}")
+        object.__setattr__(self, "columns", tuple(self.columns) if self.columns else None)
+
+    def describe(self) -> dict[str, Any]:
+        entry: dict[str, Any] = {"type": "dataframe", "orient": self.orient}
+        if self.columns is not None:
+            entry["columns"] = list(self.columns)
+        return entry
+
+    def receiving_schema(self) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self.adopt)
+
+    def adopt(self, value: Any) -> Any:
+        from corkserve.framework.codecs.frames import to_frame
+
+        return value if is_instance(value, DATAFRAME) else to_frame(value, self.columns)
+
+    def serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
+        from corkserve.framework.codecs.frames import from_frame
+
+        is_leaving = info.mode_is_json() or info.context is PACKING
+        return from_frame(value, self.orient) if is_leaving else value
+
+
+@dataclass(frozen=True)
+class FileSchema(WireType):
+    """A file, which a method sees as a `Path`."""
+
+    format: str = "binary"
+    content_type: str | None = None
+
+    def describe(self) -> dict[str, Any]:
+        if self.content_type is None:
+            return {"type": "file", "format": self.format}
+        major = self.content_type.partition("/")[0]
+        return {"type": "file", "format": major, "content_type": self.content_type}
+
+    def receiving_schema(self) -> CoreSchema:
+        def receive(value: Any) -> Any:
+            upload = to_upload(value)
+            upload.check_type(self.content_type)
+            return upload.contents()
+
+        return core_schema.no_info_plain_validator_function(receive)
+
+    def adopt(self, value: Any) -> Any:
+        return Path(value) if isinstance(value, str) else value
+
+    def serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
+        return value
+
+
+@dataclass(frozen=True)
+class PILImageEncoder(WireType):
+    """An image file, which a method sees as a `PIL.Image.Image`."""
+
+    content_type: str | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return {**FileSchema("image", self.content_type).describe(), "pil": True}
+
+    def receiving_schema(self) -> CoreSchema:
+        from corkserve.framework.codecs.images import read_image
+
+        def receive(value: Any, info: core_schema.ValidationInfo) -> Any:
+            upload = to_upload(value)
+            upload.check_type(self.content_type)
+            budget: PixelBudget = info.context  # type: ignore[assignment]
+            image = read_image(upload.data, budget.pixels)
+            budget.pixels -= image.width * image.height
+            return image
+
+        return core_schema.with_info_plain_validator_function(receive)
+
+    def adopt(self, value: Any) -> Any:
+        if not is_instance(value, IMAGE):
+            raise ValueError("expected a PIL image")
+        return value
+
+
+def _dimensions(sizes: Any) -> tuple[int, ...]:
+    if isinstance(sizes, Sequence):
+        dimensions = tuple(-1 if size is None else size for size in sizes)
+        if all(isinstance(size, int) and size >= -1 for size in dimensions):
+            return dimensions
+    raise ConfigurationError(f"a shape is a tuple of sizes, such as (-1, 3), not {sizes!r}")
+
+
+def _dtype_name(dtype: Any, tensor_format: str) -> str:
+    import numpy as np
+
+    name = str(dtype).removeprefix("torch.") if not isinstance(dtype, type) else dtype
+    try:
+        if tensor_format == "torch-tensor":
+            import torch
+
+            # torch's aliases differ from NumPy's: its "float" has 32 bits.
+            found = getattr(torch, name if isinstance(name, str) else np.dtype(name).name, None)
+            if not isinstance(found, torch.dtype):
+                raise TypeError
+            name = str(found).removeprefix("torch.")
+            if name.startswith(_NUMPY_LACKS):
+                return name
+        resolved = np.dtype(name)
+        if resolved.kind not in "biufcUO":
+            raise TypeError
+    except TypeError:
+        raise ConfigurationError(
+            f"{dtype!r} is not a dtype that a {tensor_format} can be sent in; "
+            "use a name such as 'float32'"
+        ) from None
+    return "str_" if resolved.kind == "U" else resolved.name

@@ -1,0 +1,133 @@
+"""The codec of an `@api` method, derived from its type hints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.codecs import media
+from corkserve.framework.codecs.base import Response
+from corkserve.framework.codecs.compiling import compile_hint
+from corkserve.framework.codecs.decoder import Decoder
+from corkserve.framework.codecs.encoder import Encoder
+from corkserve.framework.codecs.errors import error_response
+from corkserve.framework.codecs.hints import wire_types
+from corkserve.framework.codecs.limits import BodyLimits
+from corkserve.framework.codecs.schemas import (
+    Schema,
+    for_clients,
+    for_openapi,
+    json_schema,
+    map_children,
+)
+from corkserve.framework.signature import Signature
+
+_BYTES: Schema = {"type": "string", "format": "binary"}
+
+
+class TypedCodec:
+    """Raises `ConfigurationError` for a hint that cannot be served."""
+
+    # Published in /schema.json, so that clients know that they may use the binary ones.
+    media_types = tuple(
+        name.decode() for name in (media.JSON, media.NPY, media.MSGPACK, media.MSGPACK_FRAMES)
+    )
+
+    def __init__(self, signature: Signature, limits: BodyLimits | None = None) -> None:
+        self._signature = signature
+        self._decoder = Decoder(signature, limits or BodyLimits())
+        self._encoder = Encoder(signature)
+        # Bound here and not wrapped, to save a call on every request.
+        self.decode = self._decoder.decode
+        self.encode = self._encoder.encode
+        self.encode_chunk = self._encoder.encode_chunk
+
+    def encode_error(self, error: BaseException) -> Response:
+        return error_response(error)
+
+    def input_schema(self) -> Schema:
+        """The route's "input" in /schema.json."""
+        schema = for_clients(json_schema(self._decoder.adapter, "validation"), is_input=True)
+        if self._decoder.fields is not None:
+            schema.setdefault("type", "object")
+            schema.setdefault("properties", {key: {} for key in self._decoder.fields})
+        if self._signature.is_root_input:
+            schema["root_input"] = True
+        return schema
+
+    def output_schema(self) -> Schema:
+        """The route's "output" in /schema.json."""
+        schema = for_clients(self._result_schema(), is_input=self._encoder.kind == "file")
+        if self._signature.is_stream:
+            schema.update(is_stream=True, media_type="text/event-stream")
+        if self._encoder.content_type is not None:
+            schema["media_type"] = self._encoder.content_type
+        return schema
+
+    def _result_schema(self) -> Schema:
+        encoder = self._encoder
+        adapter = encoder.adapter
+        if wire_types(encoder.hint):
+            # Only the twins made for requests say which of a class's fields are tensors.
+            try:
+                adapter = compile_hint(encoder.hint, "request", self._signature.name)
+            except ConfigurationError:
+                return {}
+        schema = json_schema(adapter, "serialization")
+        return schema if encoder.kind == "file" else _files_as_text(schema)
+
+    def openapi_operation(self, components: Schema) -> Schema:
+        """The route's `requestBody` and `responses`. Adds its models to `components["schemas"]`."""
+        fields = self._decoder.fields
+        is_required = fields is None or any(field.is_required for field in fields.values())
+        return {
+            "requestBody": {"required": is_required, "content": _content(self._bodies(components))},
+            "responses": {
+                "200": {
+                    "description": "The result.",
+                    "content": _content(self._replies(components)),
+                }
+            },
+        }
+
+    def _bodies(self, components: Schema) -> dict[bytes, Schema]:
+        decoder, whole = self._decoder, self._decoder.whole
+        described = json_schema(decoder.adapter, "validation")
+        kind = whole.kind if whole and not whole.is_list else "other"
+        if kind in ("file", "bytes"):
+            return {described.get("content_type", "").encode() or media.BINARY: _BYTES}
+        if kind == "text":
+            return {b"text/plain": for_openapi(described, components)}
+        if any(field.kind == "file" for field in (decoder.fields or {}).values()):
+            return {media.MULTIPART: for_openapi(described, components, is_form=True)}
+        bodies = dict.fromkeys((media.JSON, media.MSGPACK), for_openapi(described, components))
+        key = decoder.tensor_key
+        if kind == "tensor" or (decoder.fields and key and decoder.fields[key].kind == "tensor"):
+            bodies[media.NPY] = _BYTES
+        return bodies
+
+    def _replies(self, components: Schema) -> dict[bytes, Schema]:
+        encoder = self._encoder
+        declared = (encoder.content_type or "").encode()
+        if self._signature.is_stream:
+            return {declared or b"text/event-stream": {"type": "string"}}
+        if encoder.kind == "file":
+            return {declared or b"*/*": _BYTES}
+        schema = for_openapi(self._result_schema(), components)
+        default = declared or (b"text/plain" if encoder.is_text else media.JSON)
+        replies = {default: schema, media.MSGPACK: schema}
+        if encoder.kind == "tensor":
+            replies[media.NPY] = _BYTES
+        return replies
+
+
+def _content(schemas: dict[bytes, Schema]) -> Schema:
+    return {name.decode(): {"schema": schema} for name, schema in schemas.items()}
+
+
+def _files_as_text(schema: Schema) -> Schema:
+    """Inside JSON, an image is a data URI and a path is its text."""
+    if schema.get("type") == "file":
+        text: dict[str, Any] = {"type": "string"}
+        return {**text, "format": "uri", "pil": True} if schema.get("pil") else text
+    return map_children(schema, _files_as_text)

@@ -1,0 +1,111 @@
+"""Any Python value to and from JSON and MessagePack, going by its type at run time.
+
+In MessagePack a tensor is extension type 1, whose payload is a .npy file.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any
+
+import msgspec
+import pydantic_core
+
+from corkserve.framework.codecs.base import Body
+from corkserve.framework.codecs.libraries import (
+    DATAFRAME,
+    IMAGE,
+    NDARRAY,
+    NUMPY_SCALAR,
+    is_instance,
+    is_tensor,
+)
+from corkserve.framework.codecs.limits import DEEPEST_NESTING
+
+TENSOR_EXTENSION = 1
+# The serialization context that tells a marker to leave tensors as they are.
+PACKING = object()
+
+
+def to_plain(value: Any) -> Any:
+    """Lower a value that pydantic cannot serialise to ones that it can."""
+    if is_instance(value, DATAFRAME):
+        from corkserve.framework.codecs.frames import from_frame
+
+        return from_frame(value)
+    if is_instance(value, IMAGE):
+        from corkserve.framework.codecs.images import write_image
+        from corkserve.framework.codecs.uploads import data_uri
+
+        return data_uri(*write_image(value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__qualname__} cannot be sent over HTTP")
+
+
+def write_json(value: Any) -> bytes:
+    """NaN and the infinities are written as Python writes them, since null would change them."""
+    if is_instance(value, NDARRAY) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        # The same text in half the time, but msgspec writes null for what is not finite.
+        text = msgspec.json.encode(value.tolist())
+        if b"null" not in text:
+            return text
+    return pydantic_core.to_json(value, inf_nan_mode="constants", fallback=to_plain)
+
+
+def _pack_other(value: Any) -> Any:
+    if is_tensor(value):
+        from corkserve.framework.codecs import npy, tensors
+
+        array = tensors.as_numpy(value)
+        if npy.fits_npy(array):
+            return msgspec.msgpack.Ext(TENSOR_EXTENSION, npy.write_npy(array))
+        return array.tolist()
+    if is_instance(value, NUMPY_SCALAR):
+        return value.item()
+    if hasattr(value, "model_dump"):
+        return value.model_dump(context=PACKING)
+    return pydantic_core.to_jsonable_python(value, fallback=to_plain)
+
+
+def _unpack_extension(code: int, payload: memoryview) -> Any:
+    if code != TENSOR_EXTENSION:
+        raise ValueError(f"unknown extension type {code}; a tensor is {TENSOR_EXTENSION}")
+    from corkserve.framework.codecs.npy import read_npy
+
+    return read_npy(payload)
+
+
+write_msgpack = msgspec.msgpack.Encoder(enc_hook=_pack_other).encode
+_skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+_unpack = msgspec.msgpack.Decoder(ext_hook=_unpack_extension).decode
+
+
+def read_msgpack(body: Body, max_nesting: int = DEEPEST_NESTING) -> Any:
+    """Raise `ValueError` for anything but one well-formed value."""
+    try:
+        # Skimming allocates nothing, so it finds a length that lies before a list is made for it.
+        _skim(body)
+        value = _unpack(body)
+    except RecursionError:
+        raise _too_deep(max_nesting) from None
+    except (msgspec.DecodeError, TypeError, OverflowError) as error:
+        raise ValueError(f"invalid MessagePack: {error}") from None
+    if len(body) > max_nesting:
+        check_nesting(value, max_nesting)
+    return value
+
+
+def check_nesting(value: Any, max_nesting: int) -> None:
+    level = [value]
+    for _ in range(min(max_nesting, DEEPEST_NESTING) + 1):
+        containers = [item for item in level if type(item) in (list, dict)]
+        if not containers:
+            return
+        level = list(chain.from_iterable(c.values() if type(c) is dict else c for c in containers))
+    raise _too_deep(max_nesting)
+
+
+def _too_deep(max_nesting: int) -> ValueError:
+    limit = min(max_nesting, DEEPEST_NESTING)
+    return ValueError(f"the body is nested deeper than max_nesting ({limit})")
