@@ -35,7 +35,7 @@ def python_of(name: str) -> Path:
     """The interpreter of a server's environment, which is installed first if need be."""
     python = _install(name)
     link = _site_packages(name) / "shared-torch.pth"
-    if not link.exists():
+    if name != "torch" and not link.exists():
         _install("torch")
         link.write_text(f"{_site_packages('torch')}\n")
     return python

@@ -1,0 +1,118 @@
+"""Run corkserve and its peers on the same work, and rewrite docs/performance.md."""
+
+import argparse
+import os
+import platform
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import peers, report, rows
+from benchmarks.servers import NAMES, Fleet
+from benchmarks.suites import SUITES
+
+_ALL_SUITES = [*SUITES, "simulated"]
+_ALL_ROWS = [row.name for suite in SUITES.values() for row in suite]
+
+
+def main() -> None:
+    options = _parse_arguments()
+    # So that the servers are ended however this process is.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    # Overload opens thousands of connections. The servers inherit the limit.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+    # A part of a run is not interleaved with the rest, so it is never mixed into the results.
+    write = not (options.no_write or options.only or options.rows)
+
+    for suite in [] if options.report else options.suites or _ALL_SUITES:
+        began = time.monotonic()
+        if suite == "simulated":
+            if write and not options.sweep:
+                for module in ("benchmarks.simulated", "benchmarks.decision_cost"):
+                    subprocess.run([sys.executable, "-m", module], cwd=peers.ROOT, check=True)
+        elif results := _run_suite(suite, options):
+            print(f"\n{report.suite_summary(suite, results)}\n")
+            if write:
+                rows.write(suite, results)
+        print(f"{suite} took {time.monotonic() - began:.0f} s", flush=True)
+    if write and not options.sweep:
+        report.write()
+
+
+def _run_suite(suite: str, options: argparse.Namespace) -> dict[str, Any] | None:
+    chosen = [row for row in SUITES[suite] if not options.rows or row.name in options.rows]
+    if not chosen:
+        return None
+    only = options.only or list(NAMES)
+    servers = [s for s in only if s == "corkserve" or any(s in row.candidates for row in chosen)]
+    versions = {server: peers.version_of(server) for server in servers}
+    fleet = Fleet()
+    try:
+        swept = rows.read("sweep")
+        for peer in servers:
+            known = swept.get(peer, {})
+            due = [row for row in chosen if options.sweep or row.name not in known]
+            if tried := rows.sweep(due, peer, fleet):
+                swept[peer] = known | tried
+                if not options.no_write:
+                    rows.write("sweep", swept)
+        if options.sweep:
+            return None
+        measured = {row.name: rows.run(row, swept, fleet, only, options.repeats) for row in chosen}
+    finally:
+        fleet.keep_only([])
+    return {"machine": _machine(), "versions": versions, "rows": measured}
+
+
+def _machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cores = f"{len(os.sched_getaffinity(0))} cores of {names[0] if names else platform.machine()}"
+    memory_gib = psutil.virtual_memory().total / 2**30
+    return f"{cores}, {memory_gib:.0f} GiB, Linux, Python {platform.python_version()}"
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(_ALL_SUITES)} (default: all)")
+    add(
+        "--only", type=_commas, metavar="SERVERS", help="such as corkserve,mosec; stores no results"
+    )
+    add("--rows", type=_commas, help=f"of {', '.join(_ALL_ROWS)}; stores no results")
+    add("--repeats", type=int, metavar="N", help="default: 5, or 3 for accel and text")
+    add("--no-write", action="store_true", help="print the figures and change no file")
+    add("--sweep", action="store_true", help="search the peers' settings again, and do no more")
+    add("--report", action="store_true", help="rewrite the page and plots from stored results")
+    options = parser.parse_args()
+
+    def check(kind: str, given: Sequence[str] | None, known: Sequence[str]) -> None:
+        for name in given or ():
+            if name not in known:
+                parser.error(f"no {kind} is called {name!r}; choose from {', '.join(known)}")
+
+    check("suite", options.suites, _ALL_SUITES)
+    check("server", options.only, list(NAMES))
+    check("row", options.rows, _ALL_ROWS)
+    if options.repeats is not None and options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if sys.platform != "linux":
+        parser.error("the benchmarks read /proc, so they run only on Linux")
+    return options
+
+
+def _commas(text: str) -> list[str]:
+    return text.split(",")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""One set of services for both corkserve and BentoML."""
+
+import importlib
+
+import models
+
+framework = importlib.import_module(models.SETTINGS["server"])
+
+
+def given(*keys):
+    return {key: models.SETTINGS[key] for key in keys if key in models.SETTINGS}
+
+
+service = framework.service(
+    workers=1,
+    traffic=given("max_concurrency"),
+    logging={"access": {"enabled": False}},
+    **given("runner_connection"),
+)
+if models.MAX_BATCH_SIZE > 1:
+    api = framework.api(
+        batchable=True, max_batch_size=models.MAX_BATCH_SIZE, **given("max_latency_ms")
+    )
+else:
+    api = framework.api
+
+if models.MODEL in ("tensor", "text"):
+    import numpy as np
+
+    Output = np.ndarray
+else:
+    Output = list[str]
+Input = Output if models.MODEL == "tensor" else list[str]
+
+
+@service
+class Model:
+    def __init__(self):
+        self.model = models.load()
+
+    @api
+    def predict(self, rows: Input) -> Output:
+        return self.model(rows)
+
+
+if models.MODEL == "pipeline":
+
+    @service
+    class Pipeline:
+        stage = framework.depends(Model)
+
+        @framework.api
+        async def predict(self, rows: list[str]) -> list[str]:
+            return await self.stage.to_async.predict(rows)

@@ -1,0 +1,69 @@
+"""Rewrites the marked blocks of docs/performance.md, and the plots, from the stored results."""
+
+import re
+from typing import Any
+
+from benchmarks import peers, rows, tables
+from benchmarks.servers import NAMES
+from benchmarks.stored import Results
+from benchmarks.suites import SUITES
+
+DOCS = peers.ROOT / "docs"
+
+
+def suite_summary(suite: str, stored: dict[str, Any]) -> str:
+    results = Results(stored)
+    return f"{tables.figures(suite, results)}\n\n{tables.targets({suite: results})}"
+
+
+def fill(page: str, blocks: dict[str, str]) -> str:
+    """Replace what stands between each `<!-- begin NAME -->` and `<!-- end NAME -->`."""
+    for name, block in blocks.items():
+        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+        marked = re.search(f"{begin}.*?{end}", page, re.DOTALL)
+        if not marked:
+            raise ValueError(f"The page has no place for {name}. Add the lines {begin} and {end}.")
+        page = f"{page[: marked.start()]}{begin}\n\n{block}\n\n{end}{page[marked.end() :]}"
+    return page
+
+
+def blocks() -> dict[str, str]:
+    stored = {suite: rows.read(suite) for suite in SUITES}
+    results = {suite: Results(stored[suite]) for suite in SUITES}
+    made = {
+        suite: tables.figures(suite, results[suite]) if stored[suite] else "Not run yet."
+        for suite in SUITES
+    }
+    return made | {
+        "targets": tables.targets(results),
+        "settings": tables.settings(results.values()),
+        "machine": _machines(stored),
+    }
+
+
+def write() -> None:
+    page = DOCS / "performance.md"
+    page.write_text(fill(page.read_text(encoding="utf-8"), blocks()), encoding="utf-8")
+    if accel := rows.read("accel"):
+        from benchmarks import plots  # Only this needs matplotlib.
+
+        (DOCS / "images").mkdir(exist_ok=True)
+        plots.goodput(Results(accel), DOCS / "images" / "goodput.png")
+        plots.cost_curve(Results(accel), DOCS / "images" / "cost-curve.png")
+    print(f"Wrote {page}")
+
+
+def _machines(stored: dict[str, dict[str, Any]]) -> str:
+    """One line for each machine, since suites can be run apart."""
+    machines: dict[str, tuple[list[str], dict[str, None]]] = {}
+    for suite, results in stored.items():
+        if results:
+            suites, versions = machines.setdefault(results["machine"], ([], {}))
+            suites.append(suite)
+            versions |= dict.fromkeys(
+                f"{NAMES[name]} {v}" for name, v in results["versions"].items()
+            )
+    return "\n".join(
+        f"- {machine}, for {', '.join(suites)}. {', '.join(versions)}."
+        for machine, (suites, versions) in machines.items()
+    )

@@ -1,0 +1,226 @@
+"""Starting, pausing and ending the servers under test. Each has one worker, on loopback."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks import load, peers, wire
+
+APPS = Path(__file__).with_name("apps")
+NAMES = {
+    "corkserve": "corkserve",
+    "bentoml": "BentoML",
+    "mosec": "Mosec",
+    "triton": "Triton",
+    "litserve": "LitServe",
+}
+IMAGE_SHAPE = (3, 224, 224)
+Settings = dict[str, Any]
+
+# These use the CPU while idle, so they are paused while another server is measured.
+_POLLERS = {"bentoml", "litserve", "triton"}
+_START_TIMEOUT_S = 300  # The first start may download a model.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What to start: a server, a model of `apps/models.py`, and the server's settings."""
+
+    server: str
+    model: str
+    settings: Settings = field(default_factory=dict, hash=False)
+
+    def environment(self, ports: tuple[int, int]) -> dict[str, str]:
+        settings = {"server": self.server, "model": self.model, "ports": ports, **self.settings}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("BENTOML_", "CORKSERVE_", "MOSEC_", "PYTHONPATH"))
+        }
+        own = {
+            "BENCHMARK_SETTINGS": json.dumps(settings),
+            "BENTOML_DO_NOT_TRACK": "True",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "OMP_NUM_THREADS": "1",
+            "TOKENIZERS_PARALLELISM": "false",
+        }
+        if self.settings.get("batching") is False:
+            own["BENTOML_CONFIG_OPTIONS"] = "runners.batching.enabled=false"
+        return inherited | own
+
+    def arguments(self, port: int) -> list[str]:
+        if self.server in ("corkserve", "bentoml"):
+            target = "decorated_app:" + ("Pipeline" if self.model == "pipeline" else "Model")
+            address = ["--host", "127.0.0.1", "--port", str(port)]
+            return ["-m", self.server, "serve", target, *address, "--working-dir", str(APPS)]
+        arguments = [str(APPS / f"{self.server}_app.py")]
+        if self.server == "mosec":
+            arguments += ["--address=127.0.0.1", f"--port={port}", "--log-level=error"]
+            arguments.append(f"--timeout={self.settings.get('timeout_ms', 60_000)}")
+            flags = {"wait_ms": "--wait", "queue": "--capacity"}
+            arguments += [f"{flags[key]}={v}" for key, v in self.settings.items() if key in flags]
+        return arguments
+
+
+class Server:
+    """A server's process tree. `start` returns once it has answered a request."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def start(self) -> float:
+        """Returns the seconds from launch to the first answer."""
+        python = peers.python_of(self.setup.server)
+        ports = _free_ports()
+        self.port = ports[0]
+        self._folder = Path(tempfile.mkdtemp(prefix="benchmark-"))
+        # Whatever the server leaves behind is then in one folder.
+        homes = dict.fromkeys(["TMPDIR", "BENTOML_HOME"], str(self._folder))
+        with open(self._folder / "log", "wb") as log:
+            launched = time.perf_counter()
+            self._root = psutil.Popen(
+                [python, *self.setup.arguments(self.port)],
+                env=self.setup.environment(ports) | homes,
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            self.wait_for_answer(_START_TIMEOUT_S)
+            start_s = time.perf_counter() - launched
+            self._check_loopback()
+        except BaseException:
+            self.stop()
+            raise
+        return start_s
+
+    def wait_for_answer(self, timeout_s: float) -> None:
+        probe = self.probe()
+        give_up = time.monotonic() + timeout_s
+        while self._root.poll() is None and time.monotonic() < give_up:
+            (call,) = load.closed_loop(self.port, [probe], callers=1, patience_s=timeout_s)
+            if call.status == 200:
+                return
+            time.sleep(0.01)
+        log = (self._folder / "log").read_text(errors="replace")
+        raise RuntimeError(f"{self.setup} does not answer. Its log ends:\n{log[-4000:]}")
+
+    def probe(self) -> bytes:
+        is_tensor = self.setup.model == "tensor"
+        return self.request(np.zeros(IMAGE_SHAPE, np.float32) if is_tensor else "hello")
+
+    def request(self, row: wire.Input) -> bytes:
+        return wire.encode(self.setup.server, row).to_bytes()
+
+    def answer(self, call: load.Call) -> Any:
+        """What a call was told, or None if it was refused, failed or got no reply."""
+        if call.status != 200:
+            return None
+        return wire.decode(self.setup.server, self.setup.model, call.body)
+
+    def memory_mb(self) -> float:
+        """The proportional set size of all its processes."""
+        return float(sum(process.memory_full_info().pss for process in self._tree()) / 1e6)
+
+    def send_signal(self, number: int) -> None:
+        for process in self._tree():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def stop(self) -> None:
+        """End it at once: graceful exits take some servers longer than a measurement."""
+        self.send_signal(signal.SIGSTOP)  # So that a supervisor replaces nothing.
+        shared_memory = {
+            Path(mapping.path)
+            for process in self._tree()
+            for mapping in _mappings(process)
+            if mapping.path.startswith("/dev/shm/")
+        }
+        self.send_signal(signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._root.pid, signal.SIGKILL)  # Orphans of a root that died by itself.
+        self._root.wait()
+        for path in shared_memory:
+            path.unlink(missing_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _tree(self) -> list[psutil.Process]:
+        try:
+            return [self._root, *self._root.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+    def _check_loopback(self) -> None:
+        for process in self._tree():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for connection in process.net_connections("tcp"):
+                    if connection.status == "LISTEN" and connection.laddr.ip != "127.0.0.1":
+                        raise RuntimeError(f"{self.setup} listens on {connection.laddr}")
+
+
+class Fleet:
+    """Keeps servers alive between measurements, since a start takes longer than a run."""
+
+    def __init__(self) -> None:
+        self._servers: dict[Setup, Server] = {}
+
+    def keep_only(self, setups: Iterable[Setup]) -> None:
+        for setup in self._servers.keys() - set(setups):
+            self._servers.pop(setup).stop()
+
+    def start(self, setups: Iterable[Setup]) -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(self._start, set(setups) - self._servers.keys()))
+
+    @contextlib.contextmanager
+    def awake(self, setup: Setup) -> Iterator[Server]:
+        """Lend a server, and afterwards wait until it has worked off any backlog."""
+        self.start([setup])
+        server = self._servers[setup]
+        server.send_signal(signal.SIGCONT)
+        yield server
+        server.wait_for_answer(60)
+        _rest(server)
+
+    def _start(self, setup: Setup) -> None:
+        server = Server(setup)
+        server.start()
+        self._servers[setup] = server
+        # BentoML spends about twenty batches on training its dispatcher.
+        load.closed_loop(server.port, [server.probe()] * 48, callers=3)
+        _rest(server)
+
+
+def _rest(server: Server) -> None:
+    if server.setup.server in _POLLERS:
+        server.send_signal(signal.SIGSTOP)
+
+
+def _mappings(process: psutil.Process) -> list[Any]:
+    try:
+        return list(process.memory_maps())
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _free_ports() -> tuple[int, int]:
+    with socket.socket() as first, socket.socket() as second:
+        first.bind(("127.0.0.1", 0))
+        second.bind(("127.0.0.1", 0))
+        return first.getsockname()[1], second.getsockname()[1]

@@ -1,0 +1,10 @@
+"""The rows of each suite that runs on real servers."""
+
+from benchmarks.suites import accel, overhead, text
+
+SUITES = {
+    "overhead": overhead.ROWS,
+    "accel": accel.ROWS,
+    "text": text.ROWS,
+    "pipeline": [overhead.PIPELINE],
+}

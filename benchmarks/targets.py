@@ -1,0 +1,121 @@
+"""What corkserve must reach, and what it aims for. Each verdict is computed from the results."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.servers import NAMES
+from benchmarks.stored import Results
+from benchmarks.suites.accel import CAPACITY
+
+_RELATIONS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": operator.lt}
+_OTHERS = NAMES | {
+    "best": "the best peer",
+    "corkserve unbatched": "corkserve with batching off",
+    "no server": "the model alone, unbatched",
+    "bentoml untuned": "BentoML at the same settings",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """`must` and `aim` are bounds such as "≥ 15"."""
+
+    title: str
+    value: Callable[[Results], float]
+    unit: str
+    must: str
+    aim: str | None = None
+
+    def verdict(self, bound: str | None, value: float) -> str:
+        if bound is None:
+            return ""
+        relation, limit = bound.split()
+        return f"{bound}{self.unit}: " + (
+            "met" if _RELATIONS[relation](value, float(limit)) else "**missed**"
+        )
+
+
+def _against(
+    title: str, row: str, figure: str, other: str, must: str, aim: str | None = None
+) -> Target:
+    return Target(
+        f"{title}, against {_OTHERS[other]}",
+        lambda results: results.ratio(row, figure, other),
+        "x",
+        must,
+        aim,
+    )
+
+
+def _below_capacity(share: float) -> list[Target]:
+    row, title = f"load_{share}", f"accel at {share}x capacity"
+    return [
+        Target(
+            f"{title}, good requests",
+            lambda results: results.median(row, "good_percent"),
+            "%",
+            "≥ 99.5",
+        ),
+        _against(f"{title}, median latency", row, "median_ms", "best", "≤ 1"),
+    ]
+
+
+def _overloaded(share: float) -> list[Target]:
+    row, title = f"load_{share}", f"accel at {share}x capacity"
+    return [
+        Target(
+            f"{title}, goodput as a share of capacity",
+            lambda results: 100 * results.median(row, "goodput") / CAPACITY,
+            "%",
+            "≥ 95",
+        ),
+        Target(
+            f"{title}, answers that are late",
+            lambda results: results.median(row, "late_percent"),
+            "%",
+            "< 1",
+        ),
+    ]
+
+
+TARGETS = {
+    "overhead": [
+        _against("echo, 64 connections, throughput", "echo_64", "per_s", "bentoml", "≥ 15"),
+        _against("echo, 64 connections, throughput", "echo_64", "per_s", "mosec", "≥ 0.8", "> 1"),
+        _against("echo, 1 connection, latency", "echo_1", "median_ms", "best", "≤ 0.5", "≤ 0.333"),
+        _against("tensor, throughput", "tensor", "per_s", "bentoml", "≥ 15"),
+        _against("tensor, throughput", "tensor", "per_s", "mosec", "≥ 0.8", "> 1"),
+        _against("start to first answer", "start", "start_s", "bentoml", "< 1", "≤ 0.5"),
+        _against("memory", "start", "memory_mb", "bentoml", "< 1", "≤ 0.5"),
+    ],
+    "accel": [
+        Target(
+            "accel, 1 caller, latency beyond the model's own time",
+            lambda results: results.median("callers_1", "over_model_ms"),
+            " ms",
+            "≤ 1",
+        ),
+        _against("accel, 8 callers, throughput", "callers_8", "per_s", "best", "≥ 1"),
+        _against(
+            "accel, 8 callers, throughput", "callers_8", "per_s", "corkserve unbatched", "≥ 5"
+        ),
+        _against("accel, 24 callers, throughput", "callers_24", "per_s", "best", "≥ 1"),
+        *_below_capacity(0.5),
+        *_below_capacity(0.9),
+        *_overloaded(1.5),
+        *_overloaded(3),
+        Target(
+            "accel with 1% bad inputs, valid requests answered in the worst run",
+            lambda results: min(results.runs("bad_inputs", "answered_percent")),
+            "%",
+            "≥ 100",
+        ),
+    ],
+    "text": [
+        _against("text, throughput", "text", "per_s", "no server", "≥ 1.25"),
+        _against("text, throughput", "text", "per_s", "best", "≥ 1.4"),
+        _against("text, throughput", "text", "per_s", "bentoml untuned", "≥ 3.5"),
+    ],
+    "pipeline": [_against("pipeline, throughput", "pipeline", "per_s", "bentoml", "≥ 10")],
+}

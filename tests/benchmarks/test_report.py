@@ -1,0 +1,62 @@
+"""From runs to figures, verdicts and the page."""
+
+import pytest
+
+from benchmarks import report, rows, tables
+from benchmarks.load import Call
+from benchmarks.servers import Server, Setup
+from benchmarks.stored import Results
+from benchmarks.suites import SUITES, accel
+
+
+def entrant(figure, *values, **more):
+    return {"settings": {}, "runs": [{figure: value} for value in values], **more}
+
+
+def test_only_answers_on_time_are_goodput():
+    answered = [accel.Answer(latency_ms, 1, 21) for latency_ms in (30, 150, 151, 900)]
+    figures = accel.open_loop_figures(10, answered, seconds=2)
+    assert (figures["goodput"], figures["good_percent"], figures["late_percent"]) == (1, 20, 50)
+
+
+def test_another_callers_answer_ends_the_run():
+    server = Server(Setup("corkserve", "accel"))
+    call = Call(b"", 0, done_s=0.03, status=200, body=b'["7 2 22.1"]')
+    assert accel.answers(server, [("7", call)]) == [accel.Answer(30, 2, 22.1)]
+    with pytest.raises(rows.WrongAnswer):
+        accel.answers(server, [("8", call)])
+
+
+@pytest.mark.parametrize(("second", "kept"), [(95, ["mosec", "triton"]), (50, ["mosec"])])
+def test_only_close_contenders_run_again(second, kept):
+    best = {"bentoml": {"per_s": 10}, "triton": {"per_s": second}, "mosec": {"per_s": 100}}
+    assert rows.contenders(SUITES["text"][0], best) == kept
+
+
+def test_verdicts_come_from_the_medians():
+    row = {
+        "corkserve": entrant("per_s", 1, 900, 5000),
+        "bentoml": entrant("per_s", 61),
+        "mosec": entrant("per_s", 1000),
+    }
+    table = tables.targets({"overhead": Results({"rows": {"echo_64": row}})})
+    assert "BentoML | 14.75x | ≥ 15x: **missed** |" in table
+    assert "Mosec | 0.9x | ≥ 0.8x: met | > 1x: **missed** |" in table
+    assert "memory, against BentoML | not run |" in table
+
+
+def test_the_best_peer_for_latency_is_the_quickest():
+    row = {"bentoml": entrant("median_ms", 2), "triton": entrant("median_ms", 0.5)}
+    assert Results({"rows": {"echo_1": row}}).best_peer("echo_1") == "triton"
+
+
+def test_fill_changes_only_the_marked_block():
+    page = "a\n<!-- begin x -->\nold\n<!-- end x -->\nb"
+    assert report.fill(page, {"x": r"\1"}) == "a\n<!-- begin x -->\n\n\\1\n\n<!-- end x -->\nb"
+    with pytest.raises(ValueError, match="no place for y"):
+        report.fill(page, {"y": ""})
+
+
+def test_the_page_shows_the_stored_results():
+    page = (report.DOCS / "performance.md").read_text(encoding="utf-8")
+    assert page == report.fill(page, report.blocks()), "run `python -m benchmarks --report`"
