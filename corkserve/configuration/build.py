@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 from corkserve.configuration import keys, settings
+from corkserve.configuration.layers import Layer
 from corkserve.configuration.precedence import Winners
 from corkserve.dispatcher import plan_buckets
 from corkserve.exceptions import ConfigurationError
@@ -110,6 +112,10 @@ def _ssl(winners: Winners) -> settings.SslSettings:
                     f"{winners[f'ssl.{key}'].source}: ssl.{key} is set, but ssl.certfile is not. "
                     "Name the certificate, or set ssl.enabled to false."
                 )
+    # The server runs in the target's folder. Only a path in code was written with that in mind.
+    for key in ("certfile", "keyfile", "ca_certs"):
+        if values[key] and winners[f"ssl.{key}"].layer is not Layer.CODE:
+            values[key] = os.path.abspath(values[key])
     values["enabled"] = values["enabled"] is not False and bool(values["certfile"])
     return settings.SslSettings(**values)
 

@@ -144,6 +144,13 @@ def test_a_certificate_turns_tls_on_unless_it_is_turned_off(load):
     assert not load().settings.server.ssl.enabled
 
 
+def test_tls_paths_from_outside_the_code_survive_a_change_of_folder(load, tmp_path):
+    tls = load(
+        "api_server.ssl.certfile: c.pem", code={"ssl": {"keyfile": "k.pem"}}
+    ).settings.server.ssl
+    assert (tls.certfile, tls.keyfile) == (str(tmp_path.resolve() / "c.pem"), "k.pem")
+
+
 def test_default_ciphers_are_modern(load):
     settings = load().settings.server.ssl
     context = ssl.SSLContext(settings.version)
