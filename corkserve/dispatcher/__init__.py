@@ -15,6 +15,8 @@ from corkserve.dispatcher.records import (
     Request,
 )
 from corkserve.dispatcher.router import Router
+from corkserve.dispatcher.strategies import Strategy
+from corkserve.dispatcher.waiting import Hold, Release, Waiting
 
 __all__ = [
     "DEFAULT_PRIORITY",
@@ -23,11 +25,15 @@ __all__ = [
     "CorkDispatcher",
     "CostModel",
     "Decision",
+    "Hold",
     "Load",
     "Refusal",
     "RefusalReason",
+    "Release",
     "ReleaseReason",
     "Request",
     "Router",
+    "Strategy",
+    "Waiting",
     "plan_buckets",
 ]

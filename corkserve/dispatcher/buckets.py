@@ -22,7 +22,7 @@ def plan_buckets(
         return _generated({k: v for k, v in spec.items() if v is not None}, max_batch_size)
     if spec is None:
         return ()
-    sizes = _sizes("buckets", spec, max_batch_size)
+    sizes = batch_sizes("buckets", spec, max_batch_size)
     return tuple(sorted({*sizes, max_batch_size})) if sizes else ()
 
 
@@ -34,7 +34,7 @@ def whole_number(key: str, value: object, least: int = 1) -> int:
     return value
 
 
-def _sizes(key: str, listed: object, max_batch_size: int) -> list[int]:
+def batch_sizes(key: str, listed: object, max_batch_size: int) -> list[int]:
     if not isinstance(listed, (list, tuple, range, set, frozenset)):
         raise ConfigurationError(f"{key} is {listed!r}. Give a list of sizes, such as [1, 4, 8].")
     sizes = [whole_number(f"A size in {key}", size) for size in listed]
@@ -75,7 +75,7 @@ def _generated(spec: Mapping[str, Any], max_batch_size: int) -> tuple[int, ...]:
 
 
 def _manual(listed: object, max_batch_size: int) -> tuple[int, ...]:
-    sizes = _sizes("buckets.manual_buckets", listed, max_batch_size)
+    sizes = batch_sizes("buckets.manual_buckets", listed, max_batch_size)
     if len(set(sizes)) < len(sizes):
         raise ConfigurationError(f"buckets.manual_buckets repeats a size: {sizes}. List each once.")
     if max_batch_size not in sizes:

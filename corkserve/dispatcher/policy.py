@@ -55,5 +55,7 @@ def milliseconds(key: str, value: object, *, zero_allowed: bool = False) -> floa
         or not (value >= 0 if zero_allowed else value > 0)
     ):
         least = "0 or more" if zero_allowed else "above 0"
-        raise ConfigurationError(f"{key} is {value!r}. Set it to a number of milliseconds, {least}.")
+        raise ConfigurationError(
+            f"{key} is {value!r}. Set it to a number of milliseconds, {least}."
+        )
     return value / 1000

@@ -1,36 +1,139 @@
-"""Chooses a worker for each call."""
+"""Chooses a worker for each call: the one expected to finish it soonest.
+
+For each worker the router keeps a sketch of its timetable. A report replaces the sketch with the
+truth, other routers' work included, and each call sent since is drawn in: it joins the batch that
+has not started yet if that has room, and otherwise opens one.
+"""
 
 from __future__ import annotations
 
+import math
+import random
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from corkserve.dispatcher.policy import BatchPolicy
-from corkserve.dispatcher.records import Load
+from corkserve.dispatcher.records import NOTICEABLE_S, Load
+from corkserve.dispatcher.strategies import build_strategy
 
 Worker = TypeVar("Worker", bound=Hashable)
 
+# Among many workers only a few are compared. That is quicker, and routers with the same stale
+# picture do not all rush to the same one.
+_MOST_COMPARED = 8
+
+
+class _Timetable:
+    __slots__ = ("closes_s", "free_s", "load", "open_rows", "outstanding", "reply_by_s", "reported")
+
+    def __init__(self, load: Load) -> None:
+        self.load = load
+        self.reported = False
+        self.outstanding = 0  # rows sent from here and not yet answered
+        self.free_s = -math.inf  # when all known work ends
+        self.open_rows = 0  # in the last batch
+        self.closes_s = -math.inf  # when that batch starts
+        self.reply_by_s = math.inf  # when something should have been heard
+
+    def finish_s(self, rows: int, now_s: float) -> float:
+        load = self.load
+        end_s = max(self.free_s, now_s) + rows * load.per_row_s
+        if now_s > self.closes_s or self.open_rows + rows > load.batch_rows:
+            end_s += load.fixed_s
+        if self.outstanding and now_s > self.reply_by_s:  # the longer it is silent, the worse
+            end_s += now_s - self.reply_by_s + self.outstanding * load.per_row_s
+        return end_s
+
+    def book(self, rows: int, now_s: float) -> None:
+        load = self.load
+        if now_s > self.closes_s or self.open_rows + rows > load.batch_rows:
+            self.closes_s = self.free_s if self.free_s > now_s else now_s + load.gather_s
+            self.free_s = max(self.free_s, now_s) + load.fixed_s
+            self.open_rows = 0
+        self.open_rows += rows
+        self.free_s += rows * load.per_row_s
+
 
 class Router(Generic[Worker]):
-    def __init__(self, policy: BatchPolicy) -> None:
-        self._rows: dict[Worker, int] = {}
-        self._loads: dict[Worker, Load] = {}
+    """One method's view of its workers, from one API server. A worker is any hashable."""
+
+    def __init__(self, policy: BatchPolicy, *, seed: int | None = None) -> None:
+        strategy = build_strategy(policy)
+        self._fill_rows = strategy.fill_rows if policy.merge else 0
+        self._fill_s = strategy.fill_s
+        self._timetables: dict[Worker, _Timetable] = {}
+        self._workers: list[Worker] = []
+        self._random = random.Random(seed)
+        # Until a worker says otherwise it is like the others, and before any does, rows are shared.
+        self._assumed = Load(0.0, 0, 0, 1, 0.0, NOTICEABLE_S, 0.0)
+        self._last: Worker | None = None
+        self._room = 0
+        self._filling_until_s = -math.inf
 
     def add(self, worker: Worker) -> None:
-        self._rows.setdefault(worker, 0)
+        if worker not in self._timetables:
+            self._timetables[worker] = _Timetable(self._assumed)
+            self._workers.append(worker)
 
     def remove(self, worker: Worker) -> None:
-        self._rows.pop(worker, None)
-        self._loads.pop(worker, None)
+        if self._timetables.pop(worker, None) is not None:
+            self._workers.remove(worker)
+            if worker == self._last:
+                self._last = None
 
     def pick(self, rows: int, now_s: float) -> Worker:
-        worker = min(self._rows, key=self._rows.__getitem__)
-        self._rows[worker] += rows
+        """The worker to send `rows` to. Call `done` once they are answered, however that ends."""
+        worker = self._last
+        if worker is None or rows > self._room or now_s >= self._filling_until_s:
+            worker = self._last = self._soonest(rows, now_s)
+            self._room = self._fill_rows
+            self._filling_until_s = now_s + self._fill_s
+        self._room -= rows
+        timetable = self._timetables[worker]
+        timetable.book(rows, now_s)
+        if not timetable.outstanding:
+            timetable.reply_by_s = timetable.free_s + self._fill_s
+        timetable.outstanding += rows
         return worker
 
     def done(self, worker: Worker, rows: int) -> None:
-        if worker in self._rows:
-            self._rows[worker] -= rows
+        timetable = self._timetables.get(worker)
+        if timetable is not None:
+            timetable.outstanding = max(0, timetable.outstanding - rows)
 
     def report(self, worker: Worker, load: Load, now_s: float) -> None:
-        self._loads[worker] = load
+        """Take in a `CorkDispatcher.load`, after `done` for the replies that came with it."""
+        timetable = self._timetables.get(worker)
+        if timetable is None:
+            return
+        if load.fixed_s or load.per_row_s:
+            timetable.load = self._assumed = load
+            timetable.reported = True
+        pace = timetable.load if timetable.reported else self._assumed
+        timetable.free_s = now_s + load.backlog_s
+        timetable.open_rows = load.open_rows
+        timetable.closes_s = -math.inf
+        if load.open_rows:
+            last_batch_s = pace.fixed_s + load.open_rows * pace.per_row_s
+            timetable.closes_s = max(timetable.free_s - last_batch_s, now_s + load.gather_s)
+        if timetable.outstanding > load.rows:  # on their way when the report was made
+            timetable.book(timetable.outstanding - load.rows, now_s)
+        timetable.reply_by_s = timetable.free_s + self._fill_s
+
+    def _soonest(self, rows: int, now_s: float) -> Worker:
+        workers = self._workers
+        if not workers:
+            raise LookupError("The router has no worker. Add one before picking.")
+        if len(workers) > _MOST_COMPARED:
+            workers = self._random.choices(workers, k=_MOST_COMPARED)
+            if self._last is not None:
+                workers[0] = self._last  # its batch may still be open
+        best, least = workers[0], (math.inf, 0)
+        for worker in workers:
+            timetable = self._timetables[worker]
+            if not timetable.reported:
+                timetable.load = self._assumed
+            score = (timetable.finish_s(rows, now_s), timetable.outstanding)
+            if score < least:
+                best, least = worker, score
+        return best

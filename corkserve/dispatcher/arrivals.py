@@ -1,0 +1,118 @@
+"""Who is about to arrive, and whether a free worker should wait for them.
+
+Requests come in clumps, after one of two events: callers that were just answered come back, and
+the first request after a lull is followed by the rest of its burst. For each, a `Clump` learns how
+fast each expected request comes, by time since the event. Independent arrivals are the special
+case in which that speed never changes.
+
+Waiting `w` for `k` more rows delays the `n` at hand, and spares the `k` a model call of their own.
+It pays while `k * saving > n * w`, where the saving is the fixed cost of a call.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+
+from corkserve.dispatcher.records import NOTICEABLE_S
+
+# Half an octave apart, from an eighth of a millisecond to about a minute.
+_EDGES_S = [NOTICEABLE_S / 4 * 2 ** (step / 2) for step in range(39)] + [math.inf]
+_FADE = 7 / 8  # of what was learned, at each new clump
+
+
+class Clump:
+    def __init__(self) -> None:
+        self.expected = 0
+        """How many requests of the current clump have yet to come."""
+        self._start_s = 0.0
+        self._age_s = 0.0  # how far into the clump the accounts reach
+        self._came = [0.0] * len(_EDGES_S)  # requests, by age
+        self._awaited_s = [0.0] * len(_EDGES_S)  # requests x seconds spent expecting them, by age
+        self._weight = 1.0  # grows, which fades the past without visiting it
+
+    def open(self, now_s: float, expected: int) -> None:
+        self._advance(now_s)
+        self.expected = expected
+        self._start_s = now_s
+        self._age_s = 0.0
+        self._weight /= _FADE
+        if self._weight > 1e9:
+            self._came = [value / self._weight for value in self._came]
+            self._awaited_s = [value / self._weight for value in self._awaited_s]
+            self._weight = 1.0
+
+    def arrive(self, now_s: float) -> None:
+        if self.expected:
+            self._came[self._advance(now_s)] += self._weight
+            self.expected -= 1
+
+    def _advance(self, now_s: float) -> int:
+        """Account for the time spent expecting up to now, and return the present bin."""
+        index = bisect_right(_EDGES_S, self._age_s)
+        age_s = now_s - self._start_s
+        if self.expected and age_s > self._age_s:
+            weight = self.expected * self._weight
+            while _EDGES_S[index] <= age_s:
+                self._awaited_s[index] += weight * (_EDGES_S[index] - self._age_s)
+                self._age_s = _EDGES_S[index]
+                index += 1
+            self._awaited_s[index] += weight * (age_s - self._age_s)
+            self._age_s = age_s
+        return index
+
+    def best_wait_s(self, now_s: float, room: float, worth_s: float, longest_s: float) -> float:
+        """How long to wait, if each of up to `room` more requests is worth `worth_s` of waiting.
+
+        The wait is taken to end early if they all come. Zero means that no wait pays.
+        """
+        begin_s = age_s = max(0.0, now_s - self._start_s)
+        index = bisect_right(_EDGES_S, age_s)
+        wanted = min(room, self.expected)
+        absent = 1.0  # the chance that a given request has not come yet
+        best_s = best_gain_s = waited_s = 0.0
+        while age_s < begin_s + longest_s and wanted * worth_s - waited_s > best_gain_s:
+            width_s = min(_EDGES_S[index], begin_s + longest_s) - age_s
+            before = absent
+            if self._came[index]:
+                # The floor stops a long-faded sighting, or one at a bin's very edge, from ruling.
+                awaited_s = self._awaited_s[index] + self._weight * _EDGES_S[index - 1] / 100
+                absent *= math.exp(-self._came[index] / awaited_s * width_s)
+            waited_s += width_s * (1 - (1 - (before + absent) / 2) ** self.expected)
+            age_s += width_s
+            gain_s = min(wanted, self.expected * (1 - absent)) * worth_s - waited_s
+            if gain_s > best_gain_s:
+                best_s, best_gain_s = age_s - begin_s, gain_s
+            index += 1
+        return best_s
+
+
+class Arrivals:
+    """Both kinds of clump, for one worker."""
+
+    def __init__(self) -> None:
+        self.returning = Clump()
+        self._burst = Clump()
+        self._burst_sizes = (0, 0)
+        self._followers: int | None = None  # of the burst's first request, until the first reply
+        self._replied_s = -math.inf
+
+    def replied(self, now_s: float, requests: int) -> None:
+        self.returning.open(now_s, requests)
+        self._replied_s = now_s
+        if self._followers is not None:
+            self._burst_sizes = (self._burst_sizes[1], self._followers)
+            self._followers = None
+            self._burst.open(now_s, 0)
+
+    def arrived(self, now_s: float, to_empty_worker: bool, lull_s: float) -> None:
+        self.returning.arrive(now_s)
+        if self._followers is not None:
+            self._followers += 1
+            self._burst.arrive(now_s)
+        elif to_empty_worker and now_s - self._replied_s > lull_s:
+            self._followers = 0
+            self._burst.open(now_s, min(self._burst_sizes))  # one burst alone is no pattern
+
+    def likeliest(self) -> Clump:
+        return self._burst if self._burst.expected else self.returning

@@ -1,0 +1,78 @@
+"""What a strategy is shown, and what it may answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from corkserve.dispatcher.arrivals import Arrivals
+from corkserve.dispatcher.cost import CostModel
+from corkserve.dispatcher.queue import Lineup
+from corkserve.dispatcher.records import ReleaseReason
+
+
+class Release(NamedTuple):
+    """Run a batch of at most `rows` now."""
+
+    rows: int
+    reason: ReleaseReason = ReleaseReason.WINDOW
+
+
+class Hold(NamedTuple):
+    """Wait, and be asked again at `until_s` or when something arrives."""
+
+    until_s: float
+
+
+class Waiting:
+    """The requests that could share the next batch. Valid only during the call it is passed to."""
+
+    __slots__ = ("_arrivals", "_free_since_s", "_lineup", "cost", "limit", "priority", "rows")
+
+    def __init__(
+        self,
+        lineup: Lineup,
+        limit: int,
+        cost: CostModel,
+        arrivals: Arrivals | None,
+        free_since_s: float,
+    ) -> None:
+        self.rows = lineup.rows
+        """How many rows wait, which may be more than fit."""
+        self.limit = limit
+        """The most rows that a batch may hold now."""
+        self.priority = lineup.priority
+        """That of the request that would lead the batch."""
+        self.cost = cost
+        self._lineup = lineup
+        self._arrivals = arrivals
+        self._free_since_s = free_since_s
+
+    @property
+    def oldest_s(self) -> float:
+        """When the first of them arrived."""
+        return self._lineup.oldest_s()
+
+    def sizes(self) -> Iterator[int]:
+        """The waiting rows of each request, in the order in which they would join the batch."""
+        return (request._left for request in self._lineup.live())
+
+    def worthwhile_wait_s(self, now_s: float) -> float:
+        """How long the rows expected soon are worth waiting for. Zero if they are not."""
+        rows, cost = self.rows, self.cost
+        if self._arrivals is None or rows >= self.limit:
+            return 0.0
+        clump = self._arrivals.likeliest()
+        if not clump.expected:
+            return 0.0
+        each = rows / self._lineup.count
+        more = min(self.limit - rows, round(clump.expected * each))
+        now_costs_s = cost.predict_s(rows)
+        # On a line this saving is the fixed cost. Room in a bucket, which is free, saves more.
+        saving_s, more = max(
+            (((rows + k) * now_costs_s - rows * cost.predict_s(rows + k)) / k, k)
+            for k in {more, min(more, cost.padded_rows(rows + 1) - rows) if cost.buckets else more}
+        )
+        held_s = now_s - max(self._free_since_s, self.oldest_s)
+        longest_s = min(saving_s, now_costs_s) - held_s
+        return clump.best_wait_s(now_s, more / each, saving_s / self._lineup.count, longest_s)
