@@ -1,0 +1,222 @@
+"""The event loop of a simulation. It drives a dispatcher the way a runner worker does."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import count
+from random import Random
+from typing import Any
+
+from corkserve.dispatcher import Batch, CorkDispatcher, Load, Request, Router
+from corkserve.tuning.baselines import Baseline, BaselineBatcher
+from corkserve.tuning.scenario import Outcome, Scenario
+from corkserve.tuning.traffic import Callers, Traffic
+
+_NO_TIMER_S = 0.00005  # a wake-up this near is taken at once
+
+
+def simulate(
+    scenario: Scenario, baseline: Baseline | None = None, *, to_beat_per_s: float = 0.0
+) -> Outcome:
+    """Run a scenario under its own policy, or under `baseline`. The same seed gives the same run.
+
+    The run is cut short once its goodput can no longer reach `to_beat_per_s`.
+    """
+    return _Simulation(scenario, baseline).run(to_beat_per_s)
+
+
+class _Call(Request):
+    __slots__ = ("bad", "router", "sent_s", "station", "true_lengths", "unanswered")
+
+    bad: bool
+    router: Router[_Station] | None
+    sent_s: float
+    station: _Station
+    true_lengths: list[int] | None
+    unanswered: int
+
+
+class _Station:
+    """A queue and the workers behind it: one for a dispatcher, all of them for a baseline."""
+
+    def __init__(self, batcher: CorkDispatcher | BaselineBatcher, slowness: list[float]) -> None:
+        self.batcher = batcher
+        self.idle = sorted(slowness)
+        self.wake_at_s: float | None = None
+
+
+@lru_cache(maxsize=1)
+def _send_times_s(traffic: Traffic, duration_s: float, seed: int) -> list[float]:
+    return sorted(traffic.times_s(duration_s, Random(f"traffic {seed}")))
+
+
+class _Simulation:
+    def __init__(self, scenario: Scenario, baseline: Baseline | None) -> None:
+        self._scenario = scenario
+        self._plumbing = scenario.plumbing
+        self._target_s = (scenario.policy.max_latency_ms or math.inf) / 1000
+        self._callers = scenario.traffic if isinstance(scenario.traffic, Callers) else None
+        # Separate streams, so that every policy meets the same requests.
+        self._contents = Random(f"contents {scenario.seed}")
+        self._random = Random(f"delays {scenario.seed}")
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._order = count()
+        self._outcome = Outcome()
+        self._routers: list[Router[_Station]] = []
+        if baseline is not None:
+            self._stations = [_Station(BaselineBatcher(baseline, scenario), [*scenario.slowness])]
+            return
+        self._stations = [_Station(CorkDispatcher(scenario.policy), [s]) for s in scenario.slowness]
+        if len(self._stations) > 1:
+            self._routers = [Router(scenario.policy, seed=n) for n in range(scenario.api_servers)]
+            for router in self._routers:
+                for station in self._stations:
+                    router.add(station)
+
+    def run(self, to_beat_per_s: float) -> Outcome:
+        scenario, outcome, events = self._scenario, self._outcome, self._events
+        times_s = _send_times_s(scenario.traffic, scenario.duration_s, scenario.seed)
+        affordable = (
+            math.inf if self._callers else len(times_s) - to_beat_per_s * scenario.duration_s
+        )
+        for sent_s in [*times_s, math.inf]:
+            while events and events[0][0] <= sent_s:
+                now_s, _, handle, arguments = heapq.heappop(events)
+                handle(now_s, *arguments)
+            if sent_s == math.inf or outcome.late + outcome.refused + outcome.failed > affordable:
+                break
+            if self._callers:
+                self._call_again(sent_s)
+            else:
+                self._send(sent_s)
+        outcome.goodput_per_s /= scenario.duration_s
+        return outcome
+
+    def _at(self, time_s: float, handle: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._events, (time_s, next(self._order), handle, arguments))
+
+    def _between(self, span_s: tuple[float, float]) -> float:
+        return span_s[0] + (span_s[1] - span_s[0]) * self._random.random()
+
+    def _call_again(self, now_s: float) -> None:
+        assert self._callers is not None
+        now_s += self._between(self._plumbing.turnaround_s)
+        if self._callers.think_s:
+            now_s += self._random.expovariate(1 / self._callers.think_s)
+        if now_s < self._scenario.duration_s:
+            self._at(now_s, self._send)
+
+    def _send(self, now_s: float) -> None:
+        mix, random, outcome = self._scenario.mix, self._contents, self._outcome
+        rows = random.choice(mix.rows) if len(mix.rows) > 1 else mix.rows[0]
+        call = _Call(rows, now_s + self._plumbing.inbound_s, priority=mix.priorities[0])
+        if len(mix.priorities) > 1:
+            call.priority = random.choice(mix.priorities)
+        if mix.groups > 1:
+            call.group = random.randrange(mix.groups)
+        call.true_lengths = mix.true_lengths(rows, random)
+        if call.true_lengths:
+            call.lengths = mix.seen_lengths(call.true_lengths, random)
+        call.bad = random.random() < mix.bad_share
+        call.sent_s, call.unanswered = now_s, rows
+        call.router, call.station = None, self._stations[0]
+        if self._routers:
+            call.router = self._random.choice(self._routers)
+            call.station = call.router.pick(rows, call.arrived_s)
+        outcome.sent += 1
+        outcome.bad_inputs += call.bad
+        self._at(call.arrived_s + self._between(self._plumbing.link_s), self._submit, call)
+
+    def _submit(self, now_s: float, call: _Call) -> None:
+        if call.station.batcher.submit(call, now_s):
+            self._refuse(now_s, call)
+        elif call.station.idle or isinstance(call.station.batcher, CorkDispatcher):
+            self._decide(now_s, call.station)
+
+    def _wake(self, now_s: float, station: _Station, wake_at_s: float) -> None:
+        if station.wake_at_s == wake_at_s:
+            station.wake_at_s = None
+            self._decide(max(now_s, wake_at_s), station)
+
+    def _decide(self, now_s: float, station: _Station) -> None:
+        while True:
+            batch, refusals, wake_at_s = station.batcher.decide(now_s, bool(station.idle))
+            for refusal in refusals:
+                self._refuse(now_s, refusal.request)
+            if batch is not None:
+                self._start(now_s, station, batch)
+            if batch is None or not station.idle:
+                break
+        if wake_at_s is not None and wake_at_s != station.wake_at_s:
+            late_s = self._between(self._plumbing.timer_late_s)
+            soon = wake_at_s - now_s < _NO_TIMER_S
+            self._at(wake_at_s if soon else wake_at_s + late_s, self._wake, station, wake_at_s)
+        station.wake_at_s = wake_at_s
+
+    def _start(self, now_s: float, station: _Station, batch: Batch) -> None:
+        longest = 0
+        if self._scenario.mix.median_length is not None:
+            pieces: Any = batch.pieces
+            longest = max(max(call.true_lengths[start:stop]) for call, start, stop in pieces)
+        slowness = station.idle.pop(0)
+        model = self._scenario.model
+        elapsed_s = slowness * model.draw_s(batch.padded_rows, longest, now_s, self._random)
+        self._outcome.batch_rows.append(batch.rows)
+        self._outcome.reasons[batch.reason.value] += 1
+        end_s = now_s + elapsed_s + self._plumbing.handover_s
+        self._at(end_s, self._finish, station, batch, slowness, elapsed_s)
+
+    def _finish(
+        self, now_s: float, station: _Station, batch: Batch, slowness: float, elapsed_s: float
+    ) -> None:
+        plumbing, outcome, batcher = self._plumbing, self._outcome, station.batcher
+        station.idle = sorted([*station.idle, slowness])
+        reply_s = now_s + self._between(plumbing.reply_s)
+        if self._random.random() < plumbing.hiccup_share:
+            reply_s += self._random.expovariate(1 / plumbing.hiccup_s)
+        pieces: Any = batch.pieces
+        if any(call.bad for call, _, _ in pieces):
+            for call in batcher.fail(batch, now_s, elapsed_s):
+                outcome.failed += 1
+                self._end(reply_s, call)
+        else:
+            batcher.finish(batch, now_s, elapsed_s)
+            for call, start, stop in pieces:
+                call.unanswered -= stop - start
+                if not call.unanswered:
+                    self._answer(reply_s, call)
+        if self._routers and isinstance(batcher, CorkDispatcher):
+            # A report travels with replies, so only the routers that are owed one hear it.
+            for router in dict.fromkeys(call.router for call, _, _ in pieces):
+                self._at(now_s + plumbing.link_s[1], _report, router, station, batcher.load(now_s))
+        self._decide(now_s, station)
+
+    def _answer(self, reply_s: float, call: _Call) -> None:
+        outcome = self._outcome
+        latency_s = reply_s - call.sent_s
+        outcome.latencies_s.append(latency_s)
+        if latency_s <= self._target_s:
+            outcome.good += 1
+            outcome.goodput_per_s += reply_s <= self._scenario.duration_s
+        else:
+            outcome.late += 1
+        self._end(reply_s, call)
+
+    def _refuse(self, now_s: float, call: Request) -> None:
+        self._outcome.refused += 1
+        # A closed-loop caller backs off for about one model call before it tries again.
+        self._end(now_s + self._scenario.model.mean_s(call.rows), call)
+
+    def _end(self, reply_s: float, call: Any) -> None:
+        call.unanswered = -1  # a piece that was already running answers nobody
+        if call.router is not None:
+            call.router.done(call.station, call.rows)
+        if self._callers:
+            self._call_again(reply_s)
+
+
+def _report(now_s: float, router: Router[_Station], station: _Station, load: Load) -> None:
+    router.report(station, load, now_s)
