@@ -19,6 +19,7 @@ from corkserve.framework.apidocs.documents import RouteDoc
 from corkserve.framework.apidocs.examples import example, is_file, is_too_large_to_show, type_name
 from corkserve.framework.codecs.schemas import Schema
 
+_BASE_URL = '<span class="base">http://localhost:3000/</span>'  # The script puts in the real one.
 _LINKS = ("docs.json", "schema.json", "metrics", "readyz")
 
 
@@ -74,7 +75,7 @@ def _section(index: int, route: RouteDoc) -> str:
 <h3>Takes</h3>{_parameters(takes)}
 <h3>Returns</h3><code class="type">{escape(type_name(returns))}</code>
 <h3>From a shell</h3>
-<pre class="curl">curl <span class="base">http://localhost:3000/</span>{escape(path + curl_options)}</pre>
+<pre class="curl">curl {_BASE_URL}{escape(path + curl_options)}</pre>
 </div>
 <form action="./{escape(path)}" data-mode="{mode}">
 <h3>Try it</h3>{controls}

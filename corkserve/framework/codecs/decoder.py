@@ -10,7 +10,7 @@ import copy
 from collections.abc import Callable
 from functools import cached_property
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -25,13 +25,14 @@ from corkserve.framework.codecs.fields import BodyField, body_fields
 from corkserve.framework.codecs.hints import annotate, is_model, typed_dict, wire_types
 from corkserve.framework.codecs.limits import DEEPEST_NESTING, BodyLimits
 from corkserve.framework.codecs.markers import PILImageEncoder, PixelBudget
-from corkserve.framework.codecs.media import JSON
+from corkserve.framework.codecs.media import JSON, NPY
 from corkserve.framework.codecs.uploads import Upload, read_disposition
 from corkserve.framework.codecs.values import check_nesting, read_msgpack
 from corkserve.framework.signature import EMPTY, Parameter, Signature
 
 # Above this, validation stops at a list's first bad item: an error for each would fill memory.
 _SMALL_BODY_BYTES = 16_384
+_FORMAT_NAMES = {NPY: "npy", media.MSGPACK: "msgpack", media.MULTIPART: "form", media.FORM: "form"}
 _JSON_STARTS = (b"{", b"[", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 
 
@@ -45,7 +46,9 @@ class Decoder:
         self._validator = self.adapter.validator
         self.fields = body_fields(hint)
         # What the whole body is, where it is not an object with known fields.
-        self.whole = BodyField.of(hint) if self.fields is None else None
+        self._whole = BodyField.of(hint) if self.fields is None else None
+        self.whole_kind = self._whole.kind if self._whole and not self._whole.is_list else "other"
+        self._is_bare_file = self.whole_kind in ("file", "bytes")
         self.tensor_key = self._only_field("tensor") or self._only_field("any")
         self._file_key = self._only_field("file") or self._only_field("bytes")
         self._has_images = any(isinstance(found, PILImageEncoder) for found in wire_types(hint))
@@ -65,72 +68,61 @@ class Decoder:
 
     def decode(self, body: Body, headers: Headers) -> dict[str, Any]:
         content_type = headers.get(b"content-type", JSON)
-        try:
-            if content_type == JSON and 0 < len(body) < self._direct_bytes:
-                try:
-                    return self._validate_json(body)  # type: ignore[no-any-return]
-                except ValidationError as error:
-                    if not _is_malformed(error):
-                        raise
-            if self._root and not body and self._root.default is not EMPTY:
-                if (default := _default_of(self._root)) is not EMPTY:
-                    return {self._root.name: default}
-            value = self._read(body, content_type, headers)
-        except ValidationError as error:
-            raise InvalidBody.from_pydantic(error) from None
-        if self._root:
-            return {self._root.name: value}
-        return dict(value) if self._has_spec else value
+        if content_type == JSON and 0 < len(body) < self._direct_bytes:
+            try:
+                return self._validate_json(body)  # type: ignore[no-any-return]
+            except ValidationError:
+                pass  # The general path knows other encodings, and explains the rest.
+        root = self._root
+        if root and not body and (default := _default_of(root)) is not EMPTY:
+            return {root.name: default}
 
-    def _read(self, body: Body, content_type: bytes, headers: Headers) -> Any:
-        kind = content_type if content_type == media.NPY else media.media_type(content_type)
+        kind = content_type if content_type == NPY else media.media_type(content_type)
+        try:
+            value = self._read(body, kind, content_type, headers)
+        except ValueError as error:
+            raise InvalidBody.unreadable(_FORMAT_NAMES.get(kind, "json"), error) from None
         validator = self._validator if len(body) < _SMALL_BODY_BYTES else self._impatient_validator
         context = PixelBudget(self._limits.max_image_pixels) if self._has_images else None
-        label = "body"
         try:
-            if kind == media.NPY and not self._is_bare_file:
-                label = "npy"
-                value = self._read_tensor(body)
-            elif kind == media.MULTIPART:
-                label = "form"
-                parts = self._limits.max_multipart_parts
-                value = self._read_form(forms.read_multipart(body, content_type, parts))
-            elif kind.endswith(b"+pickle"):
-                raise _unsupported("Pickled bodies are never read. Send JSON or MessagePack.")
-            elif self._is_bare_file:
-                value = self._read_file(body, content_type, headers, self.whole)
-            elif kind == media.MSGPACK:
-                label = "msgpack"
-                value = read_msgpack(body, self._limits.max_nesting) if body else {}
-            elif self.whole and self.whole.kind == "text" and not self.whole.is_list:
-                label = "text"
-                value = media.decode_text(body, content_type)
-            elif kind == media.FORM and self.fields is not None and not _looks_like_json(body):
-                label = "form"
-                value = self._read_form(
-                    forms.read_urlencoded(body, self._limits.max_multipart_parts)
-                )
-            elif self.fields and self._file_key and _is_file_type(kind, body):
-                field = self.fields[self._file_key]
-                value = {self._file_key: self._read_file(body, content_type, headers, field)}
+            if type(value) is _UnparsedJson:
+                value = validator.validate_json(value.text, context=context)
             else:
-                label = "json"
-                text = self._read_json(body, content_type)
-                label = ""
-        except ValueError as error:
-            raise InvalidBody.unreadable(label, error) from None
-        if not label:
-            return validator.validate_json(text, context=context)
-        return validator.validate_python(value, context=context)
+                value = validator.validate_python(value, context=context)
+        except ValidationError as error:
+            raise InvalidBody.from_pydantic(error) from None
+        if root:
+            return {root.name: value}
+        return dict(value) if self._has_spec else value
 
-    @cached_property
-    def _is_bare_file(self) -> bool:
-        whole = self.whole
-        return whole is not None and whole.kind in ("file", "bytes") and not whole.is_list
+    def _read(self, body: Body, kind: bytes, content_type: bytes, headers: Headers) -> Any:
+        if kind == NPY and not self._is_bare_file:
+            return self._read_tensor(body)
+        max_parts = self._limits.max_multipart_parts
+        if kind == media.MULTIPART:
+            return self._read_form(forms.read_multipart(body, content_type, max_parts))
+        if kind.endswith(b"+pickle"):
+            raise _unsupported("Pickled bodies are never read. Send JSON or MessagePack.")
+        if self._is_bare_file:
+            return _read_file(body, content_type, headers, self._whole)
+        if kind == media.MSGPACK:
+            return read_msgpack(body, self._limits.max_nesting) if body else {}
+        if self.whole_kind == "text":
+            return media.decode_text(body, content_type)
+        if kind == media.FORM and self.fields is not None and not _looks_like_json(body):
+            return self._read_form(forms.read_urlencoded(body, max_parts))
+        if self.fields and self._file_key and _is_file_type(kind, body):
+            field = self.fields[self._file_key]
+            return {self._file_key: _read_file(body, content_type, headers, field)}
+        return _UnparsedJson(self._read_json(body, content_type))
 
     @cached_property
     def _impatient_validator(self) -> SchemaValidator:
-        return SchemaValidator(_failing_fast(self.adapter.core_schema))
+        schema = _failing_fast(self.adapter.core_schema)
+        try:
+            return SchemaValidator(schema, _use_prebuilt=False)  # Also inside users' models.
+        except TypeError:  # An older pydantic.
+            return SchemaValidator(schema)
 
     def _read_json(self, body: Body, content_type: bytes) -> Body | str:
         text = body if body.isascii() else media.decode_text(body, content_type)
@@ -142,8 +134,7 @@ class Decoder:
 
     def _read_tensor(self, body: Body) -> Any:
         if self._read_npy is None:
-            takes_whole = self.whole and self.whole.kind in ("tensor", "any")
-            if not takes_whole and self.tensor_key is None:
+            if self.whole_kind not in ("tensor", "any") and self.tensor_key is None:
                 raise _unsupported(
                     "An application/x-npy body needs a method with one tensor parameter. "
                     "Send this one JSON or application/msgpack."
@@ -154,24 +145,12 @@ class Decoder:
         array = self._read_npy(body)
         return array if self.tensor_key is None else {self.tensor_key: array}
 
-    def _read_file(
-        self, body: Body, content_type: bytes, headers: Headers, field: BodyField | None
-    ) -> Any:
-        if field and field.kind == "bytes":
-            return bytes(body)
-        # Clients label a body with these two when they do not know what it is.
-        is_labelled = media.media_type(content_type) not in (JSON, media.FORM)
-        filename = read_disposition(headers.get(b"content-disposition", b""))[1]
-        return Upload(
-            bytes(body), filename, content_type.decode("latin-1") if is_labelled else None
-        )
-
     def _read_form(self, form: forms.Form) -> Any:
-        if self.whole and (self.whole.kind not in ("other", "any") or self.whole.is_list):
+        if self._whole and (self._whole.kind not in ("other", "any") or self._whole.is_list):
             parts = [part for parts in form.values() for part in parts]
             if not parts:
                 raise ValueError("the form is empty")
-            return self.whole.read(parts)
+            return self._whole.read(parts)
         values = {}
         for key, parts in form.items():
             field = (self.fields or {}).get(key)
@@ -181,6 +160,19 @@ class Decoder:
                 if field is not None or self.fields is None:
                     raise ValueError(f"field {shorten(key, 100)!r}: {error}") from None
         return values
+
+
+class _UnparsedJson(NamedTuple):
+    text: Body | str
+
+
+def _read_file(body: Body, content_type: bytes, headers: Headers, field: BodyField | None) -> Any:
+    if field and field.kind == "bytes":
+        return bytes(body)
+    # Clients label a body with these two when they do not know what it is.
+    is_labelled = media.media_type(content_type) not in (JSON, media.FORM)
+    filename = read_disposition(headers.get(b"content-disposition", b""))[1]
+    return Upload(bytes(body), filename, content_type.decode("latin-1") if is_labelled else None)
 
 
 def _body_hint(signature: Signature) -> Any:
@@ -209,7 +201,7 @@ def _field_hint(parameter: Parameter) -> Any:
 def _default_of(parameter: Parameter) -> Any:
     default = parameter.default
     if not isinstance(default, FieldInfo):
-        return copy.deepcopy(default)
+        return copy.deepcopy(default)  # EMPTY is a class, which copies to itself.
     return EMPTY if default.is_required() else default.get_default(call_default_factory=True)
 
 
@@ -233,14 +225,9 @@ def _failing_fast(schema: Any) -> Any:
     kind = schema.get("type")
     untouched = ("default", "metadata") if isinstance(kind, str) else ()
     copied = {k: v if k in untouched else _failing_fast(v) for k, v in schema.items()}
-    if kind in ("list", "set", "frozenset", "tuple"):
+    if kind in ("list", "set", "frozenset", "tuple", "dict"):
         copied["fail_fast"] = True
     return copied
-
-
-def _is_malformed(error: ValidationError) -> bool:
-    """Whether the body failed as JSON, and so may be JSON in another encoding."""
-    return error.error_count() == 1 and error.errors()[0]["type"] == "json_invalid"
 
 
 def _looks_like_json(body: Body) -> bool:

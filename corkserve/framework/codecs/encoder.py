@@ -22,11 +22,18 @@ from corkserve.framework.codecs.markers import ContentType
 from corkserve.framework.codecs.media import JSON, JSON_LINES, MSGPACK, MSGPACK_FRAMES, NPY
 from corkserve.framework.codecs.schemas import json_schema
 from corkserve.framework.codecs.uploads import file_response
-from corkserve.framework.codecs.values import PACKING, to_plain, write_json, write_msgpack
+from corkserve.framework.codecs.values import (
+    PACKING,
+    to_plain,
+    write_json,
+    write_msgpack,
+    write_tensor,
+)
 from corkserve.framework.signature import Signature
 from corkserve.runners.files import FileContents
 
 _ANYTHING = b"*/*"
+_DEFAULT_ACCEPTS = (_ANYTHING, JSON)
 _REPLY_OFFERS = (JSON, NPY, MSGPACK)
 _STREAM_OFFERS = (b"text/event-stream", JSON_LINES, MSGPACK_FRAMES, MSGPACK)
 _ALWAYS_JSON = frozenset((list, dict, tuple, int, float, bool))
@@ -57,7 +64,7 @@ class Encoder:
 
     def encode(self, result: Any, headers: Headers) -> Response:
         accept = headers.get(b"accept", _ANYTHING)
-        is_default = accept == _ANYTHING or accept == JSON
+        is_default = accept in _DEFAULT_ACCEPTS
         if is_default and self._is_always_json and type(result) in _ALWAYS_JSON:
             try:
                 return 200, JSON, self._to_json(self._validate(result), fallback=_to_finite), ()
@@ -71,7 +78,7 @@ class Encoder:
                 break
             if offer == MSGPACK:
                 return 200, MSGPACK, self._write_msgpack(value), ()
-            if body := _as_npy(value) or _as_npy(result):
+            if body := write_tensor(value) or write_tensor(result):
                 return 200, NPY, body, ()
         if self.is_text:
             return 200, self._exact_type or media.TEXT, self._write_text(value), ()
@@ -166,15 +173,6 @@ def _to_finite(value: Any) -> Any:
         if not is_finite(as_numpy(value)):
             raise ValueError("not finite")
     return to_plain(value)
-
-
-def _as_npy(value: Any) -> bytes | None:
-    if not (is_tensor(value) or is_instance(value, libraries.NUMPY_SCALAR)):
-        return None
-    from corkserve.framework.codecs import npy, tensors
-
-    array = tensors.as_numpy(value)
-    return npy.write_npy(array) if npy.fits_npy(array) else None
 
 
 def _declared_type(hint: Any) -> str | None:

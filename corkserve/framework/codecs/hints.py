@@ -16,7 +16,7 @@ import os
 import types
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin
 
 import pydantic
 import typing_extensions
@@ -243,7 +243,7 @@ def _make_twin(cls: Any, fields: dict[str, Any]) -> Any:
         if hasattr(cls, "__pydantic_config__"):
             twin.__pydantic_config__ = cls.__pydantic_config__
         return twin
-    twin = NamedTuple(cls.__name__, list(fields.items()))  # type: ignore[misc]
+    twin = cast(Any, NamedTuple)(cls.__name__, list(fields.items()))
     twin._field_defaults = cls._field_defaults
     twin.__new__.__defaults__ = cls.__new__.__defaults__
     return Annotated[twin, pydantic.AfterValidator(cls._make)]

@@ -91,9 +91,8 @@ class TypedCodec:
         }
 
     def _bodies(self, components: Schema) -> dict[bytes, Schema]:
-        decoder, whole = self._decoder, self._decoder.whole
+        decoder, kind = self._decoder, self._decoder.whole_kind
         described = json_schema(decoder.adapter, "validation")
-        kind = whole.kind if whole and not whole.is_list else "other"
         if kind in ("file", "bytes"):
             return {described.get("content_type", "").encode() or media.BINARY: _BYTES}
         if kind == "text":

@@ -53,16 +53,22 @@ def write_json(value: Any) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="constants", fallback=to_plain)
 
 
-def _pack_other(value: Any) -> Any:
-    if is_tensor(value):
-        from corkserve.framework.codecs import npy, tensors
+def write_tensor(value: Any) -> bytes | None:
+    """A .npy file, or None if the value is not a tensor that one can safely hold."""
+    if not (is_tensor(value) or is_instance(value, NUMPY_SCALAR)):
+        return None
+    from corkserve.framework.codecs import npy, tensors
 
-        array = tensors.as_numpy(value)
-        if npy.fits_npy(array):
-            return msgspec.msgpack.Ext(TENSOR_EXTENSION, npy.write_npy(array))
-        return array.tolist()
+    array = tensors.as_numpy(value)
+    return npy.write_npy(array) if npy.fits_npy(array) else None
+
+
+def _pack_other(value: Any) -> Any:
     if is_instance(value, NUMPY_SCALAR):
         return value.item()
+    if is_tensor(value):
+        file = write_tensor(value)
+        return msgspec.msgpack.Ext(TENSOR_EXTENSION, file) if file else value.tolist()
     if hasattr(value, "model_dump"):
         return value.model_dump(context=PACKING)
     return pydantic_core.to_jsonable_python(value, fallback=to_plain)

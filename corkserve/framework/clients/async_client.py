@@ -1,0 +1,128 @@
+"""The client for coroutines. One instance belongs to one event loop."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from typing import Any
+
+import anyio
+import httpx
+from typing_extensions import Self
+
+from corkserve.framework.clients.base import POLL_INTERVAL_S, PROBE_HEADERS, Attempts, BaseClient
+from corkserve.framework.clients.endpoint import Endpoint
+from corkserve.framework.clients.replies import read_reply
+from corkserve.framework.clients.streams import StreamReader
+
+
+class AsyncHTTPClient(BaseClient[httpx.AsyncClient]):
+    """As `SyncHTTPClient`, but it meets the server on `async with`, or else at its first call."""
+
+    _http_class = httpx.AsyncClient
+
+    async def is_ready(self, timeout: float | None = None) -> bool:
+        limit_s = timeout or self.timeout
+        try:
+            probe = await self._http.get("/readyz", headers=PROBE_HEADERS, timeout=limit_s)
+        except httpx.TransportError:
+            return False
+        return probe.status_code == 200
+
+    async def wait_until_server_ready(self, timeout: float | None = None) -> None:
+        patience_s = self._patience_s(timeout)
+        end_s = time.monotonic() + patience_s
+        while not await self.is_ready(min(patience_s, 5)):
+            if time.monotonic() >= end_s:
+                raise self._not_ready(patience_s)
+            await anyio.sleep(POLL_INTERVAL_S)
+
+    async def _connect(self) -> None:
+        if not self._endpoints:
+            if self._ready_timeout_s != 0:
+                await self.wait_until_server_ready(self._ready_timeout_s)
+            self._learn(await self._http.get("/schema.json", headers=PROBE_HEADERS))
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Return a coroutine, or an async iterator for a method that streams."""
+
+        def start() -> Any:
+            endpoint = self._endpoint(name)
+            run = self._stream if endpoint.is_stream else self._call
+            return run(endpoint, self._attempts(endpoint, args, kwargs))
+
+        return start() if self._endpoints else _FirstCall(self._connect, start)
+
+    async def request(self, method: str, url: str, **kwargs: Any) -> httpx.Response:
+        """Reach any other route, such as a mounted app's. Takes httpx's arguments."""
+        return await self._http.request(method, url, **kwargs)
+
+    async def _call(self, endpoint: Endpoint, attempts: Attempts) -> Any:
+        return read_reply(await self._send(attempts), endpoint.output, self._downloads)
+
+    async def _send(self, attempts: Attempts, stream: bool = False) -> httpx.Response:
+        while (response := await self._http.send(attempts.request(), stream=stream)).is_error:
+            await response.aread()
+            await anyio.sleep(attempts.pause_after(response))
+        return response
+
+    async def _stream(self, endpoint: Endpoint, attempts: Attempts) -> AsyncIterator[Any]:
+        response = await self._send(attempts, stream=True)
+        reader = StreamReader(response.headers.get("content-type", ""), endpoint.output)
+        try:
+            async for data in response.aiter_bytes():
+                for item in reader.feed(data):
+                    yield item
+            reader.finish()
+        finally:
+            await response.aclose()
+
+    async def close(self) -> None:
+        if not self._is_view:
+            await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._connect()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class _FirstCall(Coroutine[Any, Any, Any]):
+    """A call made before the schema says whether it streams: it can be awaited or iterated."""
+
+    def __init__(self, connect: Callable[[], Awaitable[None]], start: Callable[[], Any]) -> None:
+        self._connect = connect
+        self._start = start
+        self._awaited = self._result()
+
+    async def _result(self) -> Any:
+        await self._connect()
+        return await self._start()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._awaited.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._awaited.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._awaited.throw(*error)
+
+    def close(self) -> None:
+        self._awaited.close()
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        self.close()
+        await self._connect()
+        items = self._start()
+        try:
+            async for item in items:
+                yield item
+        finally:
+            await items.aclose()

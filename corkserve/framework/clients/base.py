@@ -1,0 +1,163 @@
+"""What the sync and the async client share: everything but the waiting."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import httpx
+from typing_extensions import Self
+
+from corkserve._version import __version__
+from corkserve.exceptions import NotFound, Overloaded, ServiceUnavailable
+from corkserve.framework.clients.arguments import build_payload
+from corkserve.framework.clients.endpoint import Endpoint
+from corkserve.framework.clients.replies import Downloads, error_of, read_routes
+
+# A server keeps a connection on its slower, general path once it has served one of these.
+PROBE_HEADERS = {"connection": "close"}
+POLL_INTERVAL_S = 0.05
+
+Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
+
+
+@dataclass(frozen=True)
+class Options:
+    priority: int | None = None
+    deadline_ms: float | None = None
+    retry: bool = False
+
+
+class Attempts:
+    """The requests of one call. All of them together keep to its deadline."""
+
+    def __init__(
+        self, build: Callable[[], httpx.Request], options: Options, timeout_s: float | None
+    ) -> None:
+        self._build = build
+        self._options = options
+        allowed_s = timeout_s if options.deadline_ms is None else options.deadline_ms / 1000
+        self._end_s = time.monotonic() + (float("inf") if allowed_s is None else allowed_s)
+
+    def request(self) -> httpx.Request:
+        request = self._build()
+        if self._options.priority is not None:
+            request.headers["x-priority"] = str(self._options.priority)
+        if self._options.deadline_ms is not None:
+            left_ms = round((self._end_s - time.monotonic()) * 1000)
+            request.headers["x-deadline-ms"] = str(max(1, left_ms))
+        return request
+
+    def pause_after(self, failure: httpx.Response) -> float:
+        """Return the seconds to wait before the next attempt, or raise the failure."""
+        error = error_of(failure)
+        if self._options.retry and isinstance(error, ServiceUnavailable):
+            asked_s = error.retry_after_s if isinstance(error, Overloaded) else 1.0
+            # Callers that were refused together should not all come back together.
+            pause_s = max(asked_s, POLL_INTERVAL_S) * random.uniform(1, 1.2)
+            if time.monotonic() + pause_s < self._end_s:
+                return pause_s
+        raise error
+
+
+class BaseClient(ABC, Generic[Http]):
+    _http_class: type[Http]
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        timeout: float | None = 30,
+        server_ready_timeout: float | None = None,
+        retry: bool = False,
+    ) -> None:
+        self.url = url
+        self.timeout = timeout
+        self._ready_timeout_s = server_ready_timeout
+        self._options = Options(retry=retry)
+        self._is_view = False
+        self._downloads = Downloads()
+        self._endpoints: dict[str, Endpoint] = {}  # Filled in place, as views share it.
+        headers = {"user-agent": f"corkserve/{__version__}"}
+        if token:
+            headers["authorization"] = f"Bearer {token}"
+        address = url.removeprefix("tcp://")
+        self._http: Http = self._http_class(
+            base_url=address if "://" in address else f"http://{address}",
+            headers=headers,
+            timeout=timeout,
+            follow_redirects=True,
+            # A cap on connections would also cap the batches that the server can form.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+        )
+
+    def with_options(
+        self,
+        *,
+        priority: int | None = None,
+        deadline_ms: float | None = None,
+        retry: bool | None = None,
+    ) -> Self:
+        """A view on the same connections whose calls carry these options."""
+        given: dict[str, Any] = {"priority": priority, "deadline_ms": deadline_ms, "retry": retry}
+        view = copy.copy(self)
+        view._options = replace(self._options, **{k: v for k, v in given.items() if v is not None})
+        view._is_view = True
+        return view
+
+    @abstractmethod
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method by its name."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call("__call__", *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        endpoints = vars(self).get("_endpoints", {})
+        if name not in endpoints and name.removeprefix("api_") in endpoints:
+            name = name.removeprefix("api_")  # Reaches a method called "call" or "close".
+        if name not in endpoints and (endpoints or name.startswith("_")):
+            raise AttributeError(self._describe_missing(name) if endpoints else name)
+        method = functools.partial(self.call, name)
+        method.__doc__ = endpoints[name].doc if endpoints else None
+        return method
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._endpoints]
+
+    def _describe_missing(self, name: str) -> str:
+        return f"{self.url} has no method {name!r}; it has {list(self._endpoints)}"
+
+    def _learn(self, schema: httpx.Response) -> None:
+        self._endpoints.update({route["name"]: Endpoint(route) for route in read_routes(schema)})
+
+    def _endpoint(self, name: str) -> Endpoint:
+        if name not in self._endpoints:
+            raise NotFound(self._describe_missing(name))
+        return self._endpoints[name]
+
+    def _attempts(
+        self, endpoint: Endpoint, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Attempts:
+        payload = build_payload(endpoint, args, kwargs)
+        payload["headers"]["accept"] = endpoint.accept
+        build = functools.partial(self._http.build_request, "POST", endpoint.route, **payload)
+        return Attempts(build, self._options, self.timeout)
+
+    def _patience_s(self, timeout: float | None) -> float:
+        """How long to wait for a server to be ready."""
+        chosen = self.timeout if timeout is None else timeout
+        return float("inf") if chosen is None else chosen
+
+    def _not_ready(self, waited_s: float) -> ServiceUnavailable:
+        return ServiceUnavailable(
+            f"{self.url} was not ready after {waited_s:g} s. "
+            "Check the address, or raise server_ready_timeout."
+        )

@@ -1,0 +1,134 @@
+"""Responses as Python values or exceptions, going by their type and the route's schema."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import math
+import tempfile
+from functools import cached_property
+from http import HTTPStatus
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import httpx
+from pydantic_core import from_json
+
+from corkserve import exceptions
+from corkserve.framework.clients.endpoint import contains, convert_inside
+from corkserve.framework.codecs import media
+from corkserve.framework.codecs.markers import TensorSchema
+from corkserve.framework.codecs.schemas import Schema
+from corkserve.framework.codecs.uploads import read_disposition, safe_name, to_upload
+from corkserve.framework.codecs.values import read_msgpack
+
+_ERRORS = {
+    400: exceptions.InvalidArgument,
+    404: exceptions.NotFound,
+    422: exceptions.UnprocessableEntity,
+    503: exceptions.ServiceUnavailable,
+    504: exceptions.DeadlineExceeded,
+}
+
+
+def error_of(response: httpx.Response) -> exceptions.CorkserveException:
+    """The exception for a failed response. Its message is the body, as in BentoML."""
+    status = response.status_code
+    if status == 503 and "retry-after" in response.headers:
+        reason, wait_s = "", 1.0
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            reason = str(response.json()["reason"])
+        with contextlib.suppress(ValueError):  # It may be a date.
+            wait_s = float(response.headers["retry-after"])
+        wait_s = wait_s if 0 <= wait_s < math.inf else 1.0
+        return exceptions.Overloaded(response.text, reason=reason, retry_after_s=wait_s)
+    if status not in list(HTTPStatus):  # Proxies have statuses of their own.
+        status = 400 if status < 500 else 502
+    return _ERRORS.get(status, exceptions.RemoteException)(response.text, error_code=status)
+
+
+class Downloads:
+    """Files that methods returned. They last as long as the client object, closed or not."""
+
+    @cached_property
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="corkserve-client-")
+
+    def save(self, name: str, data: bytes) -> Path:
+        path = Path(tempfile.mkdtemp(dir=self._folder.name)) / safe_name(name)
+        path.write_bytes(data)
+        return path
+
+
+def read_reply(response: httpx.Response, schema: Schema, downloads: Downloads) -> Any:
+    body = response.content
+    kind = media.media_type(response.headers.get("content-type", "").encode())
+    disposition = response.headers.get("content-disposition")
+    if schema.get("type") == "string":
+        return body if schema.get("format") == "binary" else response.text
+    if schema.get("type") == "file" and not disposition and body == b"null":
+        return None
+    if schema.get("pil") or (kind.startswith(b"image/") and not schema and not disposition):
+        return _open_image(body)
+    if disposition or schema.get("type") == "file":
+        name = read_disposition((disposition or "").encode())[1]
+        return downloads.save(name or "download", body)
+    if kind == media.NPY:
+        from corkserve.framework.codecs.npy import read_npy
+
+        return restore(read_npy(body), schema)
+    if kind == media.MSGPACK:
+        return restore(read_msgpack(body), schema)
+    if kind == media.BINARY:
+        return body
+    try:
+        value = from_json(body)
+    except ValueError:
+        # What BentoML sends for a string when the method has no return hint.
+        return response.text if body else None
+    return restore(value, schema)
+
+
+def restore(value: Any, schema: Schema) -> Any:
+    """Rebuild the tensors, tables and images that the schema promises."""
+    return convert_inside(value, schema, _rebuild) if contains(schema, _is_rebuilt) else value
+
+
+def _is_rebuilt(schema: Schema) -> bool:
+    return schema.get("type") in ("tensor", "dataframe") or schema.get("pil") is True
+
+
+def _rebuild(value: Any, schema: Schema) -> Any:
+    if schema.get("type") == "dataframe":
+        import pandas as pd
+
+        return pd.DataFrame(value, columns=None if value else schema.get("columns"))
+    if schema.get("pil"):
+        return _open_image(to_upload(value).data)
+    if schema.get("type") != "tensor":
+        return value
+    is_torch = schema.get("format") == "torch-tensor" and find_spec("torch")
+    for dtype in (schema.get("dtype"), None):  # A result need not be of its declared dtype.
+        with contextlib.suppress(ValueError, exceptions.ConfigurationError):
+            wanted = TensorSchema("torch-tensor" if is_torch else "numpy-array", dtype)
+            return wanted.converter()(value)
+    return value
+
+
+def _open_image(data: bytes) -> Any:
+    from PIL import Image
+
+    return Image.open(io.BytesIO(data))
+
+
+def read_routes(response: httpx.Response) -> list[dict[str, Any]]:
+    if response.status_code == 404:
+        raise exceptions.NotFound(f"{response.url} is missing: is this a @service's address?")
+    if response.is_error:
+        raise error_of(response)
+    try:
+        return list(json.loads(response.content)["routes"])
+    except (ValueError, KeyError, TypeError):
+        raise exceptions.RemoteException(f"{response.url} does not describe a service") from None

@@ -1,0 +1,98 @@
+"""The blocking client. One instance may be shared between threads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+from typing_extensions import Self
+
+from corkserve.framework.clients.base import POLL_INTERVAL_S, PROBE_HEADERS, Attempts, BaseClient
+from corkserve.framework.clients.endpoint import Endpoint
+from corkserve.framework.clients.replies import read_reply
+from corkserve.framework.clients.streams import StreamReader
+
+
+class SyncHTTPClient(BaseClient[httpx.Client]):
+    """Waits until the server is ready, then offers its methods as attributes.
+
+    `timeout` and `server_ready_timeout` are in seconds; 0 for the latter skips the wait. With
+    `retry`, a 503 is sent again after its `Retry-After`, for as long as the deadline allows.
+    """
+
+    _http_class = httpx.Client
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        timeout: float | None = 30,
+        server_ready_timeout: float | None = None,
+        retry: bool = False,
+    ) -> None:
+        super().__init__(url, token=token, timeout=timeout, retry=retry)
+        try:
+            if server_ready_timeout != 0:
+                self.wait_until_server_ready(server_ready_timeout)
+            self._learn(self._http.get("/schema.json", headers=PROBE_HEADERS))
+        except BaseException:
+            self.close()
+            raise
+
+    def is_ready(self, timeout: float | None = None) -> bool:
+        try:
+            probe = self._http.get(
+                "/readyz", headers=PROBE_HEADERS, timeout=timeout or self.timeout
+            )
+        except httpx.TransportError:
+            return False
+        return probe.status_code == 200
+
+    def wait_until_server_ready(self, timeout: float | None = None) -> None:
+        patience_s = self._patience_s(timeout)
+        end_s = time.monotonic() + patience_s
+        while not self.is_ready(min(patience_s, 5)):
+            if time.monotonic() >= end_s:
+                raise self._not_ready(patience_s)
+            time.sleep(POLL_INTERVAL_S)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Return a method's result, or an iterator over the items of one that streams."""
+        endpoint = self._endpoint(name)
+        attempts = self._attempts(endpoint, args, kwargs)
+        if endpoint.is_stream:
+            return self._stream(endpoint, attempts)
+        return read_reply(self._send(attempts), endpoint.output, self._downloads)
+
+    def request(self, method: str, url: str, **kwargs: Any) -> httpx.Response:
+        """Reach any other route, such as a mounted app's. Takes httpx's arguments."""
+        return self._http.request(method, url, **kwargs)
+
+    def _send(self, attempts: Attempts, stream: bool = False) -> httpx.Response:
+        while (response := self._http.send(attempts.request(), stream=stream)).is_error:
+            response.read()
+            time.sleep(attempts.pause_after(response))
+        return response
+
+    def _stream(self, endpoint: Endpoint, attempts: Attempts) -> Iterator[Any]:
+        response = self._send(attempts, stream=True)
+        reader = StreamReader(response.headers.get("content-type", ""), endpoint.output)
+        try:
+            for data in response.iter_bytes():
+                yield from reader.feed(data)
+            reader.finish()
+        finally:
+            response.close()
+
+    def close(self) -> None:
+        if not self._is_view:
+            self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
