@@ -2,7 +2,35 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
+from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+class Scratch:
+    """A temporary folder that is made on first use and lasts as long as one call."""
+
+    __slots__ = ("_folder",)
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+
+    def folder(self) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="corkserve-call-"))
+        return self._folder
+
+    def remove(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder = None
+
+
+# Where files that are being unpickled are written. Without one they stay `FileContents`.
+destination: ContextVar[Scratch | None] = ContextVar("destination", default=None)
 
 
 @dataclass(frozen=True)
@@ -11,3 +39,16 @@ class FileContents:
 
     name: str
     data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.name, self.data)
+
+
+def _arrive(name: str, data: bytes) -> FileContents | Path:
+    scratch = destination.get()
+    if scratch is None:
+        return FileContents(name, data)
+    # A folder each, so that two files of one name both keep it.
+    path = Path(tempfile.mkdtemp(dir=scratch.folder())) / (Path(name).name or "file")
+    path.write_bytes(data)
+    return path

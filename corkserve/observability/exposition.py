@@ -1,0 +1,56 @@
+"""The text of `/metrics`: every process's ledger, and users' own `prometheus_client` metrics."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from itertools import accumulate
+from pathlib import Path
+
+from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from corkserve.observability.ledger import Series, read_ledgers
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def render_metrics(folder: Path) -> str:
+    registry = CollectorRegistry()
+    registry.register(_LedgerCollector(folder))
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+    else:  # An app that runs in one process.
+        registry.register(REGISTRY)
+    return generate_latest(registry).decode()
+
+
+class _LedgerCollector(Collector):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for series, cells in read_ledgers(self._folder).items():
+            kind = "gauge" if series.kind == "latest" else series.kind
+            for name in series.names:
+                if name not in families:
+                    family = name.removesuffix("_total") if kind == "counter" else name
+                    families[name] = Metric(family, series.help, kind)
+                _add_samples(families[name], name, series, cells)
+        return families.values()
+
+
+def _add_samples(family: Metric, name: str, series: Series, cells: list[float]) -> None:
+    labels = dict(series.labels)
+    if series.kind != "histogram":
+        family.add_sample(name, labels, cells[0])
+        return
+    counts = list(accumulate(cells[:-1]))
+    for bound, count in zip((*series.bounds, float("inf")), counts, strict=True):
+        le = floatToGoString(bound)  # type: ignore[no-untyped-call]
+        family.add_sample(f"{name}_bucket", {**labels, "le": le}, count)
+    family.add_sample(f"{name}_count", labels, counts[-1])
+    family.add_sample(f"{name}_sum", labels, cells[-1])

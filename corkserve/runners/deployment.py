@@ -1,0 +1,42 @@
+"""What each process is told about the running server: where its runners are, and their settings."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from corkserve.configuration.settings import BatchingSettings, RunnerSettings, Settings
+from corkserve.dispatcher import BatchPolicy
+from corkserve.runners.description import MethodDescription
+
+
+@dataclass(frozen=True)
+class Deployment:
+    name: str  # The entry runner's, which is the one that HTTP requests go to.
+    settings: Settings
+    sockets: Mapping[str, tuple[str, ...]]  # Where each worker of each runner listens.
+    threads: Mapping[str, int]  # Each runner's slots in one worker, with "auto" worked out.
+    metrics_folder: Path
+
+
+def is_merged(method: MethodDescription, settings: RunnerSettings) -> bool:
+    return method.layout is not None and settings.methods[method.name].enabled
+
+
+def batch_policy(method: MethodDescription, settings: RunnerSettings, threads: int) -> BatchPolicy:
+    if method.is_internal:
+        return BatchPolicy(max_batch_size=1, max_latency_ms=None, merge=False)
+    shared = {field.name for field in dataclasses.fields(BatchingSettings)} - {"enabled"}
+    values = {name: getattr(settings.methods[method.name], name) for name in shared}
+    if not is_merged(method, settings):
+        values.update(merge=False, concurrency=threads, max_latency_ms=None)
+    if method.is_stream:  # Chunks of two batches could not be put side by side.
+        values["split_requests"] = False
+    return BatchPolicy(**values)
+
+
+def share_of(total: int, index: int, workers: int) -> int:
+    """Worker `index`'s part (from 1) of a bound that is set for all of them. The parts add up."""
+    return (total + workers - index) // workers

@@ -1,0 +1,83 @@
+"""The one description of a runner. Every front door lowers to it; nothing behind it knows which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from corkserve.exceptions import ConfigurationError
+
+
+@dataclass(frozen=True)
+class Padding:
+    """How arrays of unequal length are padded to share a batch, and trimmed afterwards."""
+
+    value: float
+    dim: int
+    # The output's length axis: one for all its arrays, or one by key or position for some.
+    trim_dim: int | Mapping[Any, int] | None = None
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """Where the rows are in a batchable method's arguments and result."""
+
+    # The arguments that hold rows; the others are options. None: all that are containers.
+    parameters: tuple[str, ...] | None
+    input_dim: int = 0
+    output_dim: int = 0
+    length: Callable[[Any], int] | None = None
+    padding: Padding | None = None
+    lengths_parameter: str | None = None  # Is given each row's true length.
+    # The answer to a request of no rows, for a model that cannot take one.
+    empty_result: Callable[[], Any] | None = None
+
+
+@dataclass(frozen=True)
+class MethodDescription:
+    name: str
+    # From the instance to a function that takes the call's arguments by keyword.
+    bind: Callable[[Any], Callable[..., Any]]
+    is_async: bool = False
+    is_stream: bool = False
+    layout: RowLayout | None = None  # None: not batchable.
+    batching: Mapping[str, Any] = field(default_factory=dict)  # Only what was written in code.
+    warmup: Callable[[], dict[str, Any]] | None = None  # Arguments to run before readiness.
+    route: str | None = None  # The `endpoint` label of its metrics, if not "/<name>".
+    is_internal: bool = False  # Probes and tunnels: neither configured nor counted.
+
+
+@dataclass(frozen=True, eq=False)
+class RunnerDescription:
+    name: str
+    factory: Callable[[], Any]
+    methods: Mapping[str, MethodDescription]
+    config: Mapping[str, Any] = field(default_factory=dict)  # Only what was written in code.
+    kind: Literal["service", "runner"] = "service"
+    dependencies: Sequence[RunnerDescription] = ()
+    # Hooks take the instance, and may return an awaitable.
+    on_startup: Sequence[Callable[[Any], Any]] = ()
+    on_shutdown: Sequence[Callable[[Any], Any]] = ()
+    # A runner's workers follow the hardware it supports; a service's follow `workers`.
+    supports_gpu: bool = False
+    supports_cpu_threads: bool = True
+
+
+def callers_first(entry: RunnerDescription) -> list[RunnerDescription]:
+    """`entry` and all that it depends on, each once, and each before those that it calls."""
+    found: dict[str, RunnerDescription] = {}
+
+    def visit(runner: RunnerDescription) -> None:
+        if found.get(runner.name) is runner:
+            return
+        for dependency in reversed(runner.dependencies):
+            visit(dependency)
+        if runner.name in found:
+            raise ConfigurationError(
+                f"Two services or runners are named {runner.name!r}. Give one another name=."
+            )
+        found[runner.name] = runner
+
+    visit(entry)
+    return list(reversed(found.values()))

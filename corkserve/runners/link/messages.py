@@ -1,0 +1,111 @@
+"""Everything that a caller and a worker say to each other.
+
+The caller numbers its calls. Many are in flight at once, and they are answered in any order. A
+call ends with exactly one `Result` or `Failure`; a stream sends `Chunk`s first. Times are readings
+of the monotonic clock, which the processes of one host share.
+
+Fields are sent by position, so a new one goes last and has a default. Any other change needs a new
+`VERSION`. A message with a `buffer_count` owns that many of the raw buffers sent just before it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+VERSION = 1
+# How many chunks a stream may send before the caller has consumed any.
+STREAM_WINDOW = 32
+
+
+class _Record(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class RequestHead(_Record):
+    """The HTTP request behind a call, for a method that asks for its context."""
+
+    scope: dict[str, Any]
+    body: bytes
+
+
+class ResponseHead(_Record):
+    """What a method changed about its HTTP response."""
+
+    status: int | None
+    headers: list[tuple[bytes, bytes]]
+
+
+class Hello(_Record, tag=0):
+    """Opens the link from each end. A worker answers only once it can serve."""
+
+    version: int
+    wants_load: bool = False
+
+
+class Call(_Record, tag=1):
+    id: int
+    method: str
+    data: bytes
+    buffer_count: int
+    arrived_s: float
+    deadline_s: float
+    priority: int
+    head: RequestHead | None = None
+    # From a call that holds one of this worker's slots, and lends it while it waits.
+    is_reentrant: bool = False
+
+
+class Cancel(_Record, tag=2):
+    """The caller has left, and wants no answer."""
+
+    id: int
+
+
+class Credit(_Record, tag=3):
+    """The caller has consumed this many more chunks."""
+
+    id: int
+    chunks: int
+
+
+class Input(_Record, tag=4):
+    """One more item for a call that is under way, such as a tunnelled WebSocket's message."""
+
+    id: int
+    data: bytes
+    buffer_count: int
+
+
+class Result(_Record, tag=5):
+    id: int
+    data: bytes
+    buffer_count: int
+    head: ResponseHead | None = None
+
+
+class Chunk(_Record, tag=6):
+    id: int
+    data: bytes
+    buffer_count: int
+    head: ResponseHead | None = None
+
+
+class Failure(_Record, tag=7):
+    id: int
+    status: int
+    kind: str  # The nearest class in `corkserve.exceptions`.
+    message: str
+    reason: str = ""
+    retry_after_s: float = 0.0
+
+
+class LoadReport(_Record, tag=8):
+    """The fields of a dispatcher's `Load`, for callers that choose among workers."""
+
+    method: str
+    load: list[Any]
+
+
+Message = Hello | Call | Cancel | Credit | Input | Result | Chunk | Failure | LoadReport

@@ -1,0 +1,100 @@
+"""Values on a link: a pickle each, with large arrays beside it as raw buffers.
+
+Each call is pickled alone, so one that cannot be read fails alone, and a retry can start again from
+the same bytes. Links join only processes of one deployment: no client's bytes are unpickled.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from corkserve.runners.files import Scratch, destination
+
+Buffer = bytes | bytearray | memoryview
+Payload = tuple[bytes, Sequence[Buffer]]
+
+# Below this size, a frame of its own costs more than a copy.
+_RAW_BUFFER_MIN_BYTES = 16 * 1024
+_PROTOCOL = 5
+
+
+def pack(value: Any, *, copy: bool = False) -> Payload:
+    """Serialise `value`. Without `copy` the buffers are views, and must not change until sent."""
+    if "numpy" not in sys.modules:
+        return pickle.dumps(value, _PROTOCOL), ()
+    buffers: list[Buffer] = []
+
+    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes < _RAW_BUFFER_MIN_BYTES:
+            return True
+        buffers.append(bytes(view) if copy else view)
+        return False
+
+    file = io.BytesIO()
+    _ArrayPickler(file, _PROTOCOL, buffer_callback=keep_inline).dump(value)
+    return file.getvalue(), buffers
+
+
+def unpack(data: bytes, buffers: Sequence[Buffer], scratch: Scratch | None = None) -> Any:
+    """Arrays in the result are views of `buffers`. Files in it are written to `scratch`, if any."""
+    if scratch is None:
+        return pickle.loads(data, buffers=buffers)
+    token = destination.set(scratch)
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        destination.reset(token)
+
+
+def fingerprint(value: Any) -> object:
+    """Something hashable that is equal only for values of the same types and contents."""
+    file = io.BytesIO()
+    pickler = _ArrayPickler(file, _PROTOCOL)
+    pickler.fast = True  # No memo, so it does not matter which parts are the same object.
+    try:
+        pickler.dump(value)
+    except (ValueError, RecursionError):  # It contains itself.
+        return object()
+    return file.getvalue()
+
+
+class _ArrayPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        numpy = sys.modules.get("numpy")
+        if numpy is not None and type(value) is numpy.ndarray and value.dtype.kind in "biufc":
+            # Several times quicker than NumPy's own pickle, which rebuilds the dtype.
+            ready = value if value.flags.c_contiguous and value.flags.writeable else value.copy()
+            return _rebuild_array, (pickle.PickleBuffer(ready), value.dtype.str, value.shape)
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            return _reduce_tensor(torch, value)
+        return NotImplemented
+
+
+def _rebuild_array(buffer: Buffer, dtype: str, shape: tuple[int, ...]) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, buffer)
+
+
+def _reduce_tensor(torch: Any, tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    # torch's own pickle of a slice holds the whole storage, and with it other callers' rows.
+    host = tensor.detach().cpu().resolve_conj().resolve_neg()
+    flat = host.reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    # As bytes, because NumPy has no bfloat16.
+    return _rebuild_tensor, (flat.view(torch.uint8).numpy(), host.dtype, tuple(host.shape))
+
+
+def _rebuild_tensor(raw: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    import torch
+
+    if not raw.size:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(raw).view(dtype).reshape(shape)

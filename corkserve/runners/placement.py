@@ -1,0 +1,105 @@
+"""How many workers each runner gets, and the threads and GPUs of each."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+from corkserve.configuration.environment import variable
+from corkserve.configuration.settings import RunnerSettings
+from corkserve.exceptions import ConfigurationError
+from corkserve.runners.description import RunnerDescription
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",  # torch follows this one.
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "BENTOML_NUM_THREAD",
+)
+_DEVICES = "CUDA_VISIBLE_DEVICES"
+Environment = dict[str, str]
+
+
+class Placement:
+    """Hands out one machine's devices, in the order in which runners ask."""
+
+    def __init__(
+        self, cpus: float, count_gpus: Callable[[], int], environ: Mapping[str, str]
+    ) -> None:
+        self.warnings: list[str] = []
+        self._cpus = cpus
+        self._count_gpus = functools.cache(count_gpus)
+        self._environ = environ
+        self._gpu_use: dict[int, float] = {}
+        is_off = _DEVICES in environ or variable("DISABLE_GPU_ALLOCATION", environ)
+        self._assigns_gpus = not is_off
+
+    def place(self, runner: RunnerDescription, settings: RunnerSettings) -> list[Environment]:
+        """The environment of each of the runner's workers."""
+        cpus = min(settings.resources.cpu or self._cpus, self._cpus)
+        if runner.kind == "runner" and settings.workers is None:
+            return self._by_resources(runner, settings, cpus)
+        workers = math.ceil(cpus) if settings.workers == "cpu_count" else settings.workers or 1
+        assert isinstance(workers, int)
+        env = self._threads(cpus / workers)
+        gpu = settings.resources.gpu
+        if gpu and self._assigns_gpus and settings.workers != "cpu_count":
+            # Every worker sees all of the service's devices, and picks by its `worker_index`.
+            devices = gpu if isinstance(gpu, tuple) else self._take_gpus(runner.name, gpu)
+            env |= {_DEVICES: ",".join(map(str, devices))} if devices else {}
+        return [env] * workers
+
+    def _by_resources(
+        self, runner: RunnerDescription, settings: RunnerSettings, cpus: float
+    ) -> list[Environment]:
+        """A `Runnable` gets `workers_per_resource` workers for each GPU, CPU or set of CPUs."""
+        per_resource = settings.workers_per_resource
+        if runner.supports_gpu and (devices := self._runner_gpus(settings)):
+            workers = math.ceil(len(devices) * per_resource)
+            each = max(1, round(1 / per_resource))
+            firsts = (int(index / per_resource) for index in range(workers))
+            threads = self._threads(cpus / workers)
+            return [threads | {_DEVICES: ",".join(devices[at : at + each])} for at in firsts]
+        workers = math.ceil(per_resource * (1 if runner.supports_cpu_threads else math.ceil(cpus)))
+        threads = self._threads(cpus / workers if runner.supports_cpu_threads else 1)
+        return [threads | {_DEVICES: "-1"}] * workers
+
+    def _runner_gpus(self, settings: RunnerSettings) -> list[str]:
+        gpu = settings.resources.gpu
+        if isinstance(gpu, tuple):
+            return list(map(str, gpu))
+        if gpu is None and settings.resources.cpu is not None:
+            return []
+        if _DEVICES in self._environ:
+            visible = [d for d in self._environ[_DEVICES].split(",") if d and d != "-1"]
+        else:
+            visible = list(map(str, range(self._count_gpus())))
+        return visible if gpu is None else visible[: math.ceil(gpu)]
+
+    def _threads(self, cpus: float) -> Environment:
+        # Libraries count the host's cores, and under a quota that many threads only throttle.
+        # What the user set wins, and OMP_NUM_THREADS speaks for those they did not set.
+        count = self._environ.get("OMP_NUM_THREADS", "").split(",")[0] or str(max(1, int(cpus)))
+        return {name: count for name in _THREAD_VARIABLES if name not in self._environ}
+
+    def _take_gpus(self, name: str, wanted: float) -> tuple[int, ...]:
+        if wanted > 1 and wanted != int(wanted):
+            raise ConfigurationError(
+                f"resources.gpu of {name} is {wanted:g}. Use a whole number, or a share below 1."
+            )
+        share, count = min(wanted, 1), math.ceil(wanted)
+        everything = range(self._count_gpus())
+        free = [d for d in everything if self._gpu_use.get(d, 0) + share <= 1 + 1e-9][:count]
+        if len(free) < count:
+            self.warnings.append(
+                f"{name} asks for {wanted:g} GPUs (resources.gpu), but {len(free)} of this "
+                f"machine's {len(everything)} are free."
+            )
+            free = (free + [d for d in everything if d not in free])[:count]
+        for device in free:
+            self._gpu_use[device] = self._gpu_use.get(device, 0) + share
+        return tuple(free)

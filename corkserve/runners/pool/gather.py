@@ -1,0 +1,52 @@
+"""Joins the answers to a request that was spread over several workers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from corkserve.runners.link.messages import ResponseHead
+from corkserve.runners.pool.connection import Call
+from corkserve.runners.rows.batcher import Batcher
+
+
+class Gather:
+    """The whole call gets all its rows in order, or one error and none of them."""
+
+    def __init__(self, whole: Call, part_count: int, batcher: Batcher) -> None:
+        self.parts = [_Part(self, whole) for _ in range(part_count)]
+        self._whole = whole
+        self._batcher = batcher
+        self._results: dict[_Part, Any] = {}
+        whole.on_cancel = self._cancel_parts
+
+    def take(self, part: _Part, value: Any) -> None:
+        self._results[part] = value
+        if len(self._results) == len(self.parts):
+            try:
+                joined = self._batcher.join([self._results[part] for part in self.parts])
+            except Exception as error:
+                self._whole.on_error(error)
+            else:
+                self._whole.on_result(joined, None)
+
+    def fail(self, error: BaseException) -> None:
+        self._whole.cancel()
+        self._whole.on_error(error)
+
+    def _cancel_parts(self, _whole: Call) -> None:
+        for part in self.parts:
+            part.cancel()
+
+
+class _Part(Call):
+    __slots__ = ("_gather",)
+
+    def __init__(self, gather: Gather, whole: Call) -> None:
+        super().__init__(whole.arrived_s, whole.deadline_s, whole.priority)
+        self._gather = gather
+
+    def on_result(self, value: Any, head: ResponseHead | None) -> None:
+        self._gather.take(self, value)
+
+    def on_error(self, error: BaseException) -> None:
+        self._gather.fail(error)

@@ -1,0 +1,102 @@
+"""The start of every supervised process, and its line to the supervisor."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from corkserve.exceptions import CorkserveException
+from corkserve.observability.logs import configure_logging
+
+READY, FAILED = "ready", "failed"
+_PR_SET_PDEATHSIG = 1
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+
+
+class Control:
+    def __init__(self, line: socket.socket, listener_fd: int, run_folder: str) -> None:
+        self._line = line
+        self._listener_fd = listener_fd
+        self._run_folder = run_folder
+        self._on_stop: Callable[[], object] = lambda: os._exit(0)
+
+    def listener(self) -> socket.socket:
+        """The socket that the supervisor bound for this process."""
+        return socket.socket(fileno=self._listener_fd)
+
+    def ready(self, on_stop: Callable[[], object], value: object = None) -> None:
+        """Report success. `on_stop` is called, on another thread, when it is time to stop."""
+        self._on_stop = on_stop
+        self.report(READY, value)
+
+    def report(self, status: str, value: object) -> None:
+        data = pickle.dumps((status, value))
+        self._line.sendall(len(data).to_bytes(8, "little") + data)
+
+    def watch(self) -> None:
+        while self._line.recv(1):
+            self._on_stop()
+        # The supervisor was killed, so nobody else will clean up.
+        shutil.rmtree(self._run_folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+
+def die_with_parent() -> None:
+    """For a process whose model could hold the GIL, and so keep `Control.watch` from running."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def describe_failure(error: BaseException) -> str:
+    """Our own errors are a sentence. A user's gets its traceback, from their first frame on."""
+    frames = error.__traceback__
+    while frames is not None and _is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    if isinstance(error, CorkserveException) and frames is None:
+        return str(error)
+    lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
+    return "".join(lines).rstrip()
+
+
+def _is_ours(filename: str) -> bool:
+    is_machinery = "importlib" in filename or filename.startswith("uvloop/")
+    return filename.startswith(_PACKAGE) or is_machinery or "concurrent/futures" in filename
+
+
+def _leave_signals_to_supervisor() -> None:
+    # systemd signals every process of a service at once, but they have to stop in order. Handlers,
+    # not SIG_IGN, and reset on fork: the user's own subprocesses must still be stoppable.
+    numbers = (signal.SIGTERM, signal.SIGINT)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in numbers])
+
+
+def main() -> None:
+    name, run_folder, line_fd, listener_fd = sys.argv[1:]
+    del sys.argv[1:]  # The user's module may parse its arguments on import.
+    _leave_signals_to_supervisor()
+    configure_logging(name)
+    line = socket.socket(fileno=int(line_fd))
+    for fd in {int(line_fd), int(listener_fd)} - {-1}:
+        os.set_inheritable(fd, False)
+    control = Control(line, int(listener_fd), run_folder)
+    with line.makefile("rb") as reader:
+        entry = reader.read(int.from_bytes(reader.read(8), "little"))
+    threading.Thread(target=control.watch, name="control", daemon=True).start()
+    try:
+        pickle.loads(entry)(control)
+    except BaseException as error:
+        control.report(FAILED, describe_failure(error))
+        sys.stdout.flush()
+        os._exit(1)  # Threads that the failed start left behind must not keep it alive.

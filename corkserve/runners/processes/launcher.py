@@ -1,0 +1,110 @@
+"""Starts a supervised process on this machine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any, Protocol
+
+from corkserve.exceptions import CorkserveException
+from corkserve.runners.processes.child import READY
+from corkserve.runners.processes.plan import ProcessPlan
+
+_BOOT = "from corkserve.runners.processes.child import main; main()"
+
+
+class StartFailure(CorkserveException):
+    """A process could not start. The text is all that the user needs to see."""
+
+
+class Process(Protocol):
+    """All that the supervisor needs of a process, wherever it runs."""
+
+    async def ready(self) -> Any:
+        """Wait until it serves, and return what it reported. Raises `StartFailure`."""
+
+    async def ended(self) -> str:
+        """Wait until it is gone, and say how it ended."""
+
+    def stop(self) -> None:
+        """Ask it to finish its work and end."""
+
+    def kill(self) -> None:
+        """End it now, with everything that it started."""
+
+
+class LocalProcess:
+    def __init__(
+        self,
+        name: str,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self.pid = process.pid
+        self._name = name
+        self._process = process
+        self._reader, self._writer = reader, writer
+        self._is_ready = False
+        self._end = asyncio.ensure_future(self._clean_up())
+
+    @classmethod
+    async def start(
+        cls, plan: ProcessPlan, listener: socket.socket | None, run_folder: Path
+    ) -> LocalProcess:
+        ours, theirs = socket.socketpair()
+        fds = [theirs.fileno(), -1 if listener is None else listener.fileno()]
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-c", _BOOT, plan.name, str(run_folder), *map(str, fds)),
+                env={"PYTHONUNBUFFERED": "1", **os.environ, **plan.env},
+                pass_fds=[fd for fd in fds if fd >= 0],
+                # Ctrl-C then reaches only the supervisor, and one signal can end all descendants.
+                start_new_session=True,
+            )
+        reader, writer = await asyncio.open_connection(sock=ours)
+        writer.write(len(plan.entry).to_bytes(8, "little") + plan.entry)
+        return cls(plan.name, process, reader, writer)
+
+    async def ready(self) -> Any:
+        try:
+            size = int.from_bytes(await self._reader.readexactly(8), "little")
+            status, value = pickle.loads(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise StartFailure(f"{self._name} {await self.ended()} while starting.") from None
+        finally:
+            # Not before it is gone: to a child, a closed line means that the supervisor has died.
+            self._end.add_done_callback(lambda _: self._writer.close())
+        if status != READY:
+            is_traceback = "\n" in value and value.startswith("Traceback")
+            raise StartFailure(f"{self._name} could not start.\n{value}" if is_traceback else value)
+        self._is_ready = True
+        return value
+
+    async def ended(self) -> str:
+        return await asyncio.shield(self._end)
+
+    def stop(self) -> None:
+        if not self._is_ready:
+            self.kill()
+        elif not self._end.done():
+            self._writer.write(b".")
+
+    def kill(self) -> None:
+        if not self._end.done():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    async def _clean_up(self) -> str:
+        code = await self._process.wait()
+        self.kill()  # Whatever it started.
+        if code >= 0:
+            return f"exited with status {code}"
+        hint = " (out of memory?)" if -code == signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-code).name}{hint}"

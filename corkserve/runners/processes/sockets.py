@@ -1,0 +1,48 @@
+"""The listening sockets. The supervisor holds them, so they outlive any one process."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import tempfile
+from pathlib import Path
+
+from corkserve.exceptions import ConfigurationError
+
+_LONGEST_FOLDER = 70  # A Unix socket's whole path must fit in about 100 bytes.
+
+
+def make_run_folder() -> Path:
+    """A folder for sockets and metrics that only this user can enter."""
+    parent = tempfile.gettempdir()
+    fits = len(parent.encode()) <= _LONGEST_FOLDER
+    return Path(tempfile.mkdtemp(prefix="corkserve-", dir=parent if fits else "/tmp"))
+
+
+def listen_unix(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def listen_tcp(host: str, port: int, backlog: int) -> socket.socket:
+    host = host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (host, port), family=family, backlog=backlog, dualstack_ipv6=host == "::"
+        )
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigurationError(
+                f"Port {port} on {host} is in use. Stop what uses it, or pick another --port."
+            ) from None
+        raise ConfigurationError(
+            f"Cannot listen on {host} port {port}: {error}. Check --host and --port."
+        ) from None
+
+
+def url_of(listener: socket.socket, scheme: str) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

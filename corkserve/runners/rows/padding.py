@@ -1,0 +1,78 @@
+"""Pads arrays of unequal length so that they can share a batch, and trims the padding off again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from corkserve.runners.description import Padding
+from corkserve.runners.rows.containers import (
+    ARRAYS,
+    NESTED,
+    TENSORS,
+    NotRows,
+    find_container,
+    is_array,
+    parts,
+    rebuild,
+)
+
+
+def map_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    if find_container(type(value)) is NESTED:
+        return rebuild(value, [map_arrays(part, change) for _, part in parts(value)])
+    return change(value) if is_array(value) else value
+
+
+def array_length(value: Any, dim: int) -> int | None:
+    """The size along `dim` of the first array that has such an axis."""
+    if is_array(value):
+        return int(value.shape[dim]) if -value.ndim <= dim < value.ndim else None
+    if find_container(type(value)) is NESTED:
+        for _, part in parts(value):
+            if (length := array_length(part, dim)) is not None:
+                return length
+    return None
+
+
+def resize(value: Any, length: int, new_length: int, padding: Padding) -> Any:
+    """Pad or cut the arrays that are `length` long. Any others, such as per-row features, stay."""
+
+    def change(array: Any) -> Any:
+        if array_length(array, padding.dim) != length or length == new_length:
+            return array
+        if new_length < length:
+            return ARRAYS.slice(array, 0, new_length, padding.dim)
+        shape = list(array.shape)
+        shape[padding.dim] = new_length - length
+        if find_container(type(array)) is TENSORS:
+            return TENSORS.merge([array, array.new_full(shape, padding.value)], padding.dim)
+        import numpy
+
+        return ARRAYS.merge([array, numpy.full(shape, padding.value, array.dtype)], padding.dim)
+
+    return map_arrays(value, change)
+
+
+def trim(output: Any, padded_length: int, length: int, dim: int | Mapping[Any, int]) -> Any:
+    if isinstance(dim, Mapping):
+        if find_container(type(output)) is not NESTED or dim.keys() - dict(parts(output)).keys():
+            raise NotRows(f"trim_dim names {list(dim)}, which are not all parts of the result")
+        trimmed = [
+            trim(part, padded_length, length, dim[key]) if key in dim else part
+            for key, part in parts(output)
+        ]
+        return rebuild(output, trimmed)
+    axis = dim
+
+    def change(array: Any) -> Any:
+        if array_length(array, axis) != padded_length:
+            raise NotRows(
+                f"trim_dim is {axis}, so the result must be {padded_length} long on that axis, "
+                f"like the padded input, but its shape is {tuple(array.shape)}"
+            )
+        return ARRAYS.slice(array, 0, length, axis)
+
+    if not is_array(output) and find_container(type(output)) is not NESTED:
+        raise NotRows(f"trim_dim needs arrays, but the result is a {type(output).__name__}")
+    return map_arrays(output, change)

@@ -1,0 +1,108 @@
+"""Shares a worker's `threads` slots among its methods, and wakes their dispatchers on time."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from corkserve.runners.link.frames import Link
+from corkserve.runners.link.messages import LoadReport
+from corkserve.runners.worker.threads import Threads
+
+if TYPE_CHECKING:
+    from corkserve.runners.worker.lane import Lane
+
+_TIMER_STEP_S = 0.001  # The event loop's timers count whole milliseconds.
+_NOW_S = 0.00005  # A wake-up that is nearer than this is not worth a timer.
+
+
+class Arbiter:
+    def __init__(self, slots: int, threads: Threads) -> None:
+        self.lanes: list[Lane] = []  # Those that have a dispatcher.
+        self.free_slots = slots
+        self.load_listeners: set[Link] = set()
+        self._slots = slots
+        self._threads = threads
+        # Sync generators take a slot for each item, so a slow reader holds none.
+        self._steps: deque[tuple[Callable[[], Any], Callable[[Any, BaseException | None], None]]]
+        self._steps = deque()
+        self._is_steps_turn = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at_s = math.inf
+
+    def ahead_s(self, lane: Lane, now_s: float) -> float:
+        """How long sibling methods' work will keep a new call from a slot."""
+        if self.free_slots > 0 or len(self.lanes) == 1 or not lane.takes_slot:
+            return 0.0
+        siblings = (other for other in self.lanes if other is not lane and other.takes_slot)
+        return sum(other.backlog_s(now_s) for other in siblings) / self._slots
+
+    def advance(self, not_before_s: float = 0.0) -> None:
+        """Ask every dispatcher what to do, the most urgent first. Call it after any change."""
+        if self._steps and self._is_steps_turn:
+            self._start_steps(1)
+        now_s = max(time.monotonic(), not_before_s)
+        lanes = self.lanes if len(self.lanes) < 2 else sorted(self.lanes, key=_urgency_s)
+        wake_at_s = math.inf
+        for lane in lanes:
+            wake_at_s = min(wake_at_s, lane.advance(now_s))
+        if self._steps:
+            self._is_steps_turn = True
+            self._start_steps(len(self._steps))
+        if wake_at_s - now_s < _NOW_S and not not_before_s:
+            self.advance(wake_at_s)
+        elif wake_at_s < self._timer_at_s:
+            self._set_timer(wake_at_s, now_s)
+
+    def step(
+        self, work: Callable[[], Any], done: Callable[[Any, BaseException | None], None]
+    ) -> None:
+        self._steps.append((work, done))
+        self.advance()
+
+    def report_load(self, lane: Lane, now_s: float) -> None:
+        assert lane.dispatcher is not None
+        load = lane.dispatcher.load(now_s)
+        if ahead_s := self.ahead_s(lane, now_s):
+            load = load._replace(backlog_s=load.backlog_s + ahead_s)
+        report = LoadReport(lane.method.name, list(load))
+        for link in self.load_listeners:
+            link.send(report)
+
+    def _start_steps(self, most: int) -> None:
+        for _ in range(min(most, self.free_slots)):
+            work, done = self._steps.popleft()
+            self.free_slots -= 1
+            self._is_steps_turn = False
+            self._threads.run(work, self._then_release(done))
+
+    def _then_release(
+        self, done: Callable[[Any, BaseException | None], None]
+    ) -> Callable[[Any, BaseException | None], None]:
+        def release(result: Any, error: BaseException | None) -> None:
+            self.free_slots += 1
+            done(result, error)
+            self.advance()
+
+        return release
+
+    def _set_timer(self, at_s: float, now_s: float) -> None:
+        # A timer is only ever moved forward. One that is no longer needed just finds nothing to do.
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer_at_s = at_s
+        delay_s = max(1, math.floor((at_s - now_s) / _TIMER_STEP_S)) * _TIMER_STEP_S
+        self._timer = self._threads.link_loop.call_later(delay_s, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_at_s = None, math.inf
+        self.advance()
+
+
+def _urgency_s(lane: Lane) -> float:
+    assert lane.dispatcher is not None
+    return lane.dispatcher.urgency_s()

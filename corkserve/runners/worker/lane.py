@@ -1,0 +1,226 @@
+"""One method in one worker: tells its dispatcher what happens, and does what it decides.
+
+Everything here runs on the link's loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import cast
+
+from corkserve.dispatcher import Batch, BatchPolicy, CorkDispatcher, Refusal
+from corkserve.exceptions import (
+    InvalidArgument,
+    Overloaded,
+)
+from corkserve.observability.logs import log
+from corkserve.observability.meters import CLIENT_LEFT, BatchMeter, MethodMeter, RequestMeter
+from corkserve.runners.description import MethodDescription
+from corkserve.runners.worker import settlement
+from corkserve.runners.worker.arbiter import Arbiter
+from corkserve.runners.worker.execution import Execution, Outcome
+from corkserve.runners.worker.faults import log_fault
+from corkserve.runners.worker.job import Job
+from corkserve.runners.worker.run import Piece, Run, current_run
+from corkserve.runners.worker.streaming import Stream
+from corkserve.runners.worker.threads import Threads
+
+
+class Lane:
+    def __init__(
+        self,
+        method: MethodDescription,
+        execution: Execution,
+        policy: BatchPolicy,
+        arbiter: Arbiter,
+        threads: Threads,
+    ) -> None:
+        self.name = execution.name
+        self.method = method
+        self.execution = execution
+        self.arbiter = arbiter
+        self.threads = threads
+        self.policy = policy
+        self.uses_user_loop = method.is_async or method.is_stream
+        self.takes_slot = not method.is_stream and (policy.merge or not method.is_async)
+        # What needs neither a slot nor a batch has nothing to wait for.
+        needs_queue = self.takes_slot or policy.merge
+        self.dispatcher = CorkDispatcher(policy) if needs_queue else None
+        self.meter: MethodMeter | None = None
+        self.request_meter: RequestMeter | None = None
+        self._batcher = execution.batcher
+        # Callers within this worker who wait for a batch, and lend it their slots meanwhile.
+        self._lenders: set[Job] = set()
+        self._has_warned_late = False
+        if needs_queue:
+            arbiter.lanes.append(self)
+
+    def backlog_s(self, now_s: float) -> float:
+        assert self.dispatcher is not None
+        return self.dispatcher.backlog_s(now_s)
+
+    def submit(self, job: Job, now_s: float) -> None:
+        try:
+            self._measure(job)
+        except Exception as error:
+            self.fail_alone(job, error)
+            return
+        is_reentrant = job.call.is_reentrant
+        if self.dispatcher is None or (is_reentrant and not self.policy.merge):
+            self._launch(Run(self, [(job, 0, job.rows)], None))
+            return
+        if is_reentrant:
+            self._lenders.add(job)
+        ahead_s = 0.0 if is_reentrant else self.arbiter.ahead_s(self, now_s)
+        refusal = self.dispatcher.submit(job, now_s, ahead_s)
+        if refusal is not None:
+            self._refuse(refusal)
+
+    def cancel(self, job: Job) -> None:
+        job.close(CLIENT_LEFT)
+        self.withdraw(job)
+        if (run := job.run) is not None:
+            if all(other.is_over for other, _, _ in run.pieces):
+                run.cancel()
+            run.resume()
+
+    def advance(self, now_s: float) -> float:
+        """Start what the dispatcher releases. Returns when it wants to be asked again."""
+        dispatcher, arbiter = self.dispatcher, self.arbiter
+        assert dispatcher is not None
+        if self._lenders:
+            self._lenders = {job for job in self._lenders if not job.is_over}
+        while True:
+            is_free = not self.takes_slot or bool(self._lenders)
+            batch, refusals, wake_at_s = dispatcher.decide(now_s, is_free or arbiter.free_slots > 0)
+            for refusal in refusals:
+                self._refuse(refusal)
+            if batch is not None:
+                self._release(batch, takes_slot=not is_free)
+            if batch is None or self.policy.concurrency == 1:
+                break
+        if self.meter is not None:
+            self.meter.queued[0] = dispatcher.queued
+        return math.inf if wake_at_s is None else wake_at_s
+
+    def fail_alone(self, job: Job, error: BaseException) -> None:
+        """Fail a job with an error that is known to be its own."""
+        if not job.is_over:
+            log_fault(self.name, error)
+            job.fail(error)
+            self.withdraw(job)
+
+    def withdraw(self, job: Job) -> None:
+        """Drop whatever is still queued of a job that is over."""
+        if self.dispatcher is not None:
+            self.dispatcher.cancel(job, time.monotonic())
+
+    def _measure(self, job: Job) -> None:
+        arguments = job.load()
+        if self._batcher is None:
+            return
+        rows, job.group, job.lengths = self._batcher.measure(arguments)
+        job.rows = rows
+        policy = self.policy
+        if not rows:  # It runs alone, since only the model knows the shape of an empty answer.
+            job.rows, job.group, job.lengths, job.is_empty = 1, object(), None, True
+        elif rows > policy.max_batch_size and policy.merge and not policy.split_requests:
+            raise InvalidArgument(
+                f"{self.name} takes at most {policy.max_batch_size} rows a request "
+                f"(max_batch_size) and does not split larger ones, but this one has {rows}."
+            )
+        if job.call.buffer_count and not self._batcher.shields(arguments):
+            job.needs_copy, job.arguments = True, None
+
+    def _refuse(self, refusal: Refusal) -> None:
+        reason = refusal.reason.value
+        if self.meter is not None:
+            self.meter.count_refusal(reason)
+        error = Overloaded(refusal.detail, reason=reason, retry_after_s=refusal.retry_after_s)
+        cast(Job, refusal.request).fail(error)
+
+    def _release(self, batch: Batch, takes_slot: bool) -> None:
+        run = Run(self, cast(Sequence[Piece], batch.pieces), batch)
+        if takes_slot:
+            run.owns_slot = True
+            self.arbiter.free_slots -= 1
+        self._launch(run)
+        if isinstance(self.meter, BatchMeter) and not run.pieces[0][0].is_empty:
+            requests = len({job for job, _, _ in run.pieces})
+            padding_rows = batch.padded_rows - batch.rows
+            self.meter.count_batch(batch.rows, requests, padding_rows, batch.reason.value)
+
+    def _launch(self, run: Run) -> None:
+        for job, _, _ in run.pieces:
+            job.run = run
+        if self.uses_user_loop:
+            self.threads.on_user_loop(lambda: self.threads.spawn(self._run_task(run)))
+        else:
+            work = functools.partial(self.threads.context.copy().run, self.execution.call, run)
+            self.threads.run(work, functools.partial(self._settle, run))
+
+    async def _run_task(self, run: Run) -> None:
+        current_run.set(run)
+        run.task = asyncio.current_task()
+        outcomes: list[Outcome] = []
+        error, started_s = None, time.perf_counter()
+        try:
+            if run.is_cancelled:
+                raise asyncio.CancelledError
+            if self.method.is_stream:
+                outcomes = await Stream(run).drive()
+            else:
+                outcomes = await self.execution.call_async(run)
+        except BaseException as raised:
+            error = raised
+        run.task, run.elapsed_s = None, time.perf_counter() - started_s
+        self.threads.link_loop.call_soon_threadsafe(self._settle, run, outcomes, error)
+
+    def _settle(self, run: Run, outcomes: list[Outcome], error: BaseException | None) -> None:
+        now_s = time.monotonic()
+        self.arbiter.free_slots += run.owns_slot
+        if error is None:
+            if run.batch is not None and self.dispatcher is not None:
+                self.dispatcher.finish(run.batch, now_s, run.elapsed_s)
+                self._warn_if_late(run)
+            settlement.answer(run, outcomes)
+        else:
+            settlement.fail_or_retry(run, error, now_s)
+        for job, _, _ in run.pieces:
+            job.run = None
+        if run.afterwards is None or error is not None:
+            run.remove_files()
+        else:
+            self.threads.on_user_loop(lambda: self.threads.spawn(self._follow_up(run)))
+        if run.batch is not None:
+            self.arbiter.advance()
+            if self.arbiter.load_listeners:
+                self.arbiter.report_load(self, now_s)
+            if isinstance(self.meter, BatchMeter) and self.dispatcher is not None:
+                self.meter.show_model(self.dispatcher)
+
+    async def _follow_up(self, run: Run) -> None:
+        assert run.afterwards is not None
+        try:
+            await run.afterwards()
+        except Exception:
+            log.exception("A background task of %s failed.", self.name)
+        finally:
+            run.remove_files()
+
+    def _warn_if_late(self, run: Run) -> None:
+        target_ms, elapsed_ms = self.policy.max_latency_ms, run.elapsed_s * 1000
+        is_late = target_ms is not None and elapsed_ms > target_ms and len(run.pieces) == 1
+        if is_late and not self._has_warned_late:
+            self._has_warned_late = True
+            log.warning(
+                "%s took %.0f ms for one request, but max_latency_ms is %g. Such a request runs "
+                "if it finds its worker empty, and is refused otherwise. Raise max_latency_ms.",
+                self.name,
+                elapsed_ms,
+                target_ms,
+            )

@@ -1,0 +1,100 @@
+"""The worker's end of the link to one caller: an API server or another runner's worker."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from corkserve.exceptions import CorkserveException, NotFound
+from corkserve.runners.link import messages
+from corkserve.runners.link.failures import to_failure
+from corkserve.runners.link.frames import Link
+from corkserve.runners.link.messages import Call, Cancel, Credit, Hello, Input, Message
+from corkserve.runners.link.payload import unpack
+from corkserve.runners.worker.arbiter import Arbiter
+from corkserve.runners.worker.job import Job
+from corkserve.runners.worker.lane import Lane
+
+
+class Sessions:
+    """What all of a worker's sessions share."""
+
+    def __init__(
+        self, lanes: Mapping[str, Lane], arbiter: Arbiter, max_concurrency: int | None
+    ) -> None:
+        self.lanes = lanes
+        self.arbiter = arbiter
+        self.max_concurrency = max_concurrency
+        self.job_count = 0
+        self.open: set[Session] = set()
+
+
+class Session(Link):
+    def __init__(self, sessions: Sessions) -> None:
+        super().__init__()
+        self.sessions = sessions
+        self.jobs: dict[int, Job] = {}
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.sessions.open.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.sessions.open.discard(self)
+        self.sessions.arbiter.load_listeners.discard(self)
+        for job in list(self.jobs.values()):
+            job.lane.cancel(job)
+        self.sessions.arbiter.advance()
+
+    def on_messages(self, received: list[Message]) -> None:
+        now_s = time.monotonic()
+        for message in received:
+            if type(message) is Call:
+                self._accept(message, now_s)
+            elif isinstance(message, Hello):
+                self._greet(message)
+            elif isinstance(message, (Cancel, Credit, Input)):
+                self._follow_up(message)
+        # Once for all that came together, so that they can leave together.
+        self.sessions.arbiter.advance()
+
+    def _greet(self, hello: Hello) -> None:
+        self.send(Hello(messages.VERSION))
+        if hello.version != messages.VERSION:
+            self.close()
+        elif hello.wants_load:
+            self.sessions.arbiter.load_listeners.add(self)
+
+    def _accept(self, call: Call, now_s: float) -> None:
+        buffers = self.take_buffers(call.buffer_count) if call.buffer_count else ()
+        sessions = self.sessions
+        lane = sessions.lanes.get(call.method)
+        if lane is None:
+            self.send(to_failure(call.id, NotFound(f"This worker has no method {call.method!r}.")))
+            return
+        job = self.jobs[call.id] = Job(self, lane, call, buffers)
+        sessions.job_count += 1
+        if lane.request_meter is not None:
+            lane.request_meter.in_progress[0] += 1
+        limit = sessions.max_concurrency
+        if limit is not None and sessions.job_count > limit and not lane.method.is_internal:
+            text = f"{lane.name} is at its traffic.max_concurrency. Try again, or raise it."
+            job.fail(CorkserveException(text, error_code=429))
+        else:
+            lane.submit(job, now_s)
+
+    def _follow_up(self, message: Cancel | Credit | Input) -> None:
+        buffers = self.take_buffers(message.buffer_count) if isinstance(message, Input) else ()
+        job = self.jobs.get(message.id)
+        if job is None:
+            return
+        if isinstance(message, Cancel):
+            job.lane.cancel(job)
+        elif isinstance(message, Credit):
+            job.credit += message.chunks
+            if job.run is not None:
+                job.run.resume()
+        elif job.run is not None:
+            job.run.deliver(unpack(message.data, buffers))

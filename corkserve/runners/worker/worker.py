@@ -1,0 +1,205 @@
+"""A runner worker: builds the instance, then serves calls to it until told to stop.
+
+The link's event loop has a thread to itself, so calls are read, refused and cancelled while the
+model runs. The thread that calls `run` builds the instance and runs its sync methods.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import dataclasses
+import math
+import socket
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+from corkserve.observability.ledger import Ledger
+from corkserve.observability.logs import log
+from corkserve.observability.meters import (
+    RUNNER_NAMESPACE,
+    SERVICE_NAMESPACE,
+    BatchMeter,
+    MethodMeter,
+    RequestMeter,
+    identity_labels,
+)
+from corkserve.runners.deployment import Deployment, batch_policy, share_of
+from corkserve.runners.description import MethodDescription, RunnerDescription
+from corkserve.runners.files import Scratch
+from corkserve.runners.pool.pool import WorkerPool
+from corkserve.runners.worker.arbiter import Arbiter
+from corkserve.runners.worker.downstream import Downstream
+from corkserve.runners.worker.execution import Execution
+from corkserve.runners.worker.lane import Lane
+from corkserve.runners.worker.session import Session, Sessions
+from corkserve.runners.worker.threads import Threads
+from corkserve.runners.worker.warmup import warm_up
+
+T = TypeVar("T")
+
+_current: contextvars.ContextVar[Worker | None] = contextvars.ContextVar("worker", default=None)
+
+
+def current_worker() -> Worker | None:
+    """The worker whose code is running, or None outside a server."""
+    return _current.get() or Worker.of_process
+
+
+class Worker:
+    # The worker that has this process to itself, for threads that its user's code started.
+    of_process: Worker | None = None
+
+    def __init__(self, runner: RunnerDescription, index: int, deployment: Deployment) -> None:
+        self.runner = runner
+        self.index = index  # From 1.
+        self.deployment = deployment
+        self.instance: Any = None
+        self.state: dict[str, Any] = {}  # For the user's code, for as long as the worker lives.
+        self.is_serving = False
+        self._settings = deployment.settings.runners[runner.name]
+        self._worker_count = len(deployment.sockets[runner.name])
+        self._loop = uvloop.new_event_loop()
+        self._threads = Threads(self._loop)
+        self._scratch = Scratch()
+        self._downstream = {
+            each.name: Downstream(WorkerPool(each, deployment), self._loop, self._scratch, False)
+            for each in runner.dependencies
+        }
+        own_pool = WorkerPool(runner, deployment, deployment.sockets[runner.name][index - 1])
+        self._downstream[runner.name] = Downstream(own_pool, self._loop, self._scratch, True)
+        self._server: asyncio.AbstractServer | None = None
+        self._sessions: Sessions | None = None
+
+    def downstream(self, runner_name: str) -> Downstream | None:
+        """The way to call a dependency, or this very worker."""
+        return self._downstream.get(runner_name)
+
+    def run(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+        """Serve on `listener` until `stop`. Raises whatever the user's start-up code raises."""
+        link_thread = threading.Thread(target=self._loop.run_forever, name="link", daemon=True)
+        link_thread.start()
+        ledger = Ledger(self.deployment.metrics_folder)
+        token = _current.set(self)
+        try:
+            lanes = self._load(ledger)
+            self._on_link_loop(self._listen(listener, lanes))
+            self.is_serving = True
+            on_ready()
+            self._threads.serve_first()
+            self.is_serving = False
+            self._threads.finish_tasks()
+            self._run_shutdown_hooks()
+        finally:
+            _current.reset(token)
+            self._on_link_loop(self._close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            link_thread.join()
+            self._threads.close()
+            self._loop.close()
+            self._scratch.remove()
+            ledger.close()
+
+    def stop(self) -> None:
+        """Finish the call that is running, run the shutdown hooks, and return from `run`.
+
+        Stop its callers first: they are the ones who wait for their calls. Any thread may call it.
+        """
+        self._loop.call_soon_threadsafe(self._threads.stop)
+
+    def _load(self, ledger: Ledger) -> dict[str, Lane]:
+        threads = self._threads
+        self._loop.call_soon_threadsafe(self._open_dependencies)
+        if any(m.is_async and not m.is_internal for m in self.runner.methods.values()):
+            # Its `__init__` may create clients or tasks that belong to the loop it will run on.
+            threads.user_loop.run_until_complete(self._build_on_loop())
+        else:
+            self._build()
+        for hook in self.runner.on_startup:
+            threads.complete(threads.context.run(hook, self.instance))
+        slots = self.deployment.threads[self.runner.name]
+        self._arbiter = Arbiter(slots, threads)
+        lanes = {name: self._lane(m, slots, ledger) for name, m in self.runner.methods.items()}
+        for lane in lanes.values():
+            threads.context.copy().run(warm_up, lane)
+        return lanes
+
+    def _open_dependencies(self) -> None:
+        for each in self.runner.dependencies:
+            self._downstream[each.name].pool.open()
+
+    def _build(self) -> None:
+        self.instance = self.runner.factory()
+        self._threads.context = contextvars.copy_context()
+
+    async def _build_on_loop(self) -> None:
+        self._build()
+
+    def _lane(self, method: MethodDescription, slots: int, ledger: Ledger) -> Lane:
+        policy = batch_policy(method, self._settings, slots)
+        if policy.max_queue_size is not None:
+            share = share_of(policy.max_queue_size, self.index, self._worker_count)
+            policy = dataclasses.replace(policy, max_queue_size=share)
+        execution = Execution(f"{self.runner.name}.{method.name}", method, self.instance)
+        lane = Lane(method, execution, policy, self._arbiter, self._threads)
+        if self._settings.metrics.enabled and not method.is_internal:
+            self._add_meters(lane, ledger)
+        return lane
+
+    def _add_meters(self, lane: Lane, ledger: Ledger) -> None:
+        runner, method = self.runner, lane.method
+        identity = identity_labels(self.deployment.name, runner.name)
+        if runner.kind == "service":
+            identity["service_name"] = runner.name
+        labels = {**identity, "worker_index": str(self.index), "method_name": method.name}
+        if method.layout is None:
+            lane.meter = MethodMeter(ledger, labels)
+        else:
+            largest = max(
+                self._settings.methods[m.name].max_batch_size
+                for m in runner.methods.values()
+                if m.layout is not None
+            )
+            lane.meter = BatchMeter(ledger, labels, largest)
+            if lane.dispatcher is not None:
+                lane.meter.show_model(lane.dispatcher)
+        if runner.name != self.deployment.name:  # The API server counts the entry's requests.
+            default = SERVICE_NAMESPACE if runner.kind == "service" else RUNNER_NAMESPACE
+            lane.request_meter = RequestMeter(
+                ledger,
+                self._settings.metrics.namespace or default,
+                identity,
+                method.route or f"/{method.name}",
+                self.deployment.settings.server.metrics.duration_buckets_s,
+            )
+
+    async def _listen(self, listener: socket.socket, lanes: dict[str, Lane]) -> None:
+        limit = self._settings.traffic.max_concurrency
+        if limit is not None and self.runner.name != self.deployment.name:
+            limit = math.ceil(limit / self._worker_count)
+        else:  # The API server enforces the entry's.
+            limit = None
+        sessions = self._sessions = Sessions(lanes, self._arbiter, limit)
+        # Not `create_unix_server`, which would unlink the path that a successor will listen on.
+        self._server = await self._loop.create_server(lambda: Session(sessions), sock=listener)
+
+    def _run_shutdown_hooks(self) -> None:
+        for hook in self.runner.on_shutdown:
+            try:
+                self._threads.complete(self._threads.context.copy().run(hook, self.instance))
+            except Exception:
+                log.exception("A shutdown hook of %s failed.", self.runner.name)
+
+    async def _close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        for session in list(self._sessions.open) if self._sessions else ():
+            session.close()
+        for downstream in self._downstream.values():
+            await downstream.pool.close()
+
+    def _on_link_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
