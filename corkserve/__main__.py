@@ -1,0 +1,3 @@
+from corkserve.cli import main
+
+main(prog_name="corkserve")

@@ -1,0 +1,39 @@
+"""The `corkserve` command. Each subcommand is a module here, loaded only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import click
+
+from corkserve._version import __version__
+from corkserve.exceptions import CorkserveException
+
+_COMMANDS = ("config", "serve")
+_ALIASES = {"serve-http": "serve"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = _ALIASES.get(cmd_name, cmd_name)
+        if name not in _COMMANDS:
+            return None
+        name = name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CorkserveException as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="corkserve", message="%(prog)s %(version)s")
+def main() -> None:
+    """Model serving with batching that tunes itself."""

@@ -1,0 +1,206 @@
+"""A lean HTTP/1.1 protocol for uvicorn, for the plain inference requests that are most traffic.
+
+It takes a POST to an inference route whose body has a length, with no task, scope or ASGI message.
+At the first request of any other kind it hands the connection, and that request's bytes, to
+uvicorn's own protocol for good. Headers are parsed by the same parser in both, so the two cannot
+disagree about where a request ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any, cast
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from corkserve.framework.codecs.base import Body, Headers, Response
+from corkserve.framework.server.exchange import Endpoint, Exchange
+
+_LONGEST_HEAD_BYTES = 64 * 1024
+_JOINED_BODY_BYTES = 16 * 1024  # A longer body is not copied to join it to its head.
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_HEAD = b"%b%bcontent-type: %b\r\ncontent-length: %d\r\nx-bentoml-request-id: %016x\r\n%b\r\n"
+
+
+class LeanRoutes:
+    """What all lean connections of one server share."""
+
+    def __init__(self, endpoints: Mapping[str, Endpoint], max_request_bytes: int) -> None:
+        self.by_request_line = {
+            f"POST {path} HTTP/1.1\r".encode(): endpoint for path, endpoint in endpoints.items()
+        }
+        self.max_request_bytes = max_request_bytes
+        # uvicorn's `date` and `server`, which it renews each second, and the same as bytes.
+        self.default_headers: list[tuple[bytes, bytes]] | None = None
+        self.default_lines = b""
+
+
+class LeanProtocol(asyncio.Protocol):
+    def __init__(self, routes: LeanRoutes, **uvicorn_arguments: Any) -> None:
+        self.address = "-"
+        self._routes = routes
+        self._uvicorn_arguments = uvicorn_arguments
+        self._server = uvicorn_arguments["server_state"]
+        self._keep_alive_s: float = uvicorn_arguments["config"].timeout_keep_alive
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._unread = b""  # The start of a head, or requests that wait their turn.
+        self._headers: Headers = {}
+        self._endpoint: Endpoint | None = None  # Set while a body is being read.
+        self._chunks: list[bytes] = []
+        self._missing_bytes = 0
+        self._exchange: Exchange | None = None
+        self._should_close = False
+        self._is_write_paused = False
+        self._active_s = time.monotonic()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(self)
+        if peer := transport.get_extra_info("peername"):
+            self.address = f"{peer[0]}:{peer[1]}"
+        self._idle_timer = self._loop.call_later(self._keep_alive_s, self._check_idle)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget()
+        if self._exchange is not None:
+            self._exchange.leave()
+            self._exchange = None
+
+    def shutdown(self) -> None:
+        """Called by uvicorn as the server stops. A request that has begun is still answered."""
+        self._should_close = True
+        if self._exchange is None and self._endpoint is None and not self._unread:
+            self._transport.close()
+
+    def pause_writing(self) -> None:
+        self._is_write_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_write_paused = False
+        self._loop.call_soon(self._take_next)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def data_received(self, data: bytes) -> None:
+        if self._endpoint is not None:
+            self._read_body(self._endpoint, data)
+        elif self._exchange is not None or self._is_write_paused:
+            self._unread += data
+            if len(self._unread) > _LONGEST_HEAD_BYTES:
+                self._transport.pause_reading()
+        else:
+            if self._unread:
+                data, self._unread = self._unread + data, b""
+            self._read_head(data)
+
+    def respond(self, response: Response, request_id: int) -> None:
+        status, content_type, body, headers = response
+        self._exchange = None
+        if self._transport.is_closing():
+            return
+        routes = self._routes
+        if routes.default_headers is not self._server.default_headers:
+            routes.default_headers = self._server.default_headers
+            routes.default_lines = _lines(self._server.default_headers)
+        extra = _lines(headers) if headers else b""
+        if self._should_close:
+            extra += b"connection: close\r\n"
+        fields = _STATUS_LINES[status], routes.default_lines, content_type, len(body), request_id
+        head = _HEAD % (*fields, extra)
+        if len(body) < _JOINED_BODY_BYTES:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines((head, body))
+        self._active_s = time.monotonic()
+        if self._should_close:
+            self._transport.close()
+        elif self._unread:
+            self._loop.call_soon(self._take_next)
+
+    def _read_head(self, data: bytes) -> None:
+        line_end = data.find(b"\n")
+        endpoint = self._routes.by_request_line.get(data[:line_end]) if line_end > 0 else None
+        body_start = data.find(b"\r\n\r\n") + 4
+        if endpoint is None or body_start == 3:
+            is_partial = line_end < 0 and b"POST /".startswith(data[:6])
+            if (endpoint or is_partial) and len(data) < _LONGEST_HEAD_BYTES:
+                self._unread = data
+            else:
+                self._hand_over(data)
+            return
+        headers = self._headers = {}
+        try:
+            self._parser.feed_data(data[:body_start])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._hand_over(data)
+            return
+        length = int(headers.get(b"content-length", 0))
+        is_plain = b"transfer-encoding" not in headers and b"expect" not in headers
+        if not is_plain or length > self._routes.max_request_bytes:
+            self._hand_over(data)
+            return
+        if b"connection" in headers and b"close" in headers[b"connection"].lower():
+            self._should_close = True
+        if len(data) - body_start == length:
+            body = data[body_start:]
+            self._parser.feed_data(body)
+            self._begin(endpoint, body)
+        else:
+            self._endpoint, self._missing_bytes = endpoint, length
+            self._read_body(endpoint, data[body_start:])
+
+    def _read_body(self, endpoint: Endpoint, data: bytes) -> None:
+        if len(data) > self._missing_bytes:
+            data, self._unread = data[: self._missing_bytes], data[self._missing_bytes :]
+        self._parser.feed_data(data)
+        self._chunks.append(data)
+        self._missing_bytes -= len(data)
+        self._active_s = time.monotonic()
+        if not self._missing_bytes:
+            # Writable, so that an array can be a view of it.
+            body = bytearray().join(self._chunks)
+            self._endpoint, self._chunks = None, []
+            self._begin(endpoint, body)
+
+    def _begin(self, endpoint: Endpoint, body: Body) -> None:
+        exchange = self._exchange = Exchange(endpoint, self, self._headers)
+        exchange.start(body)
+
+    def _take_next(self) -> None:
+        is_busy = self._exchange or self._is_write_paused or self._transport.is_closing()
+        if self._unread and not is_busy:
+            data, self._unread = self._unread, b""
+            self._transport.resume_reading()
+            self._read_head(data)
+
+    def _hand_over(self, data: bytes) -> None:
+        self._forget()
+        protocol = HttpToolsProtocol(**self._uvicorn_arguments)
+        protocol.connection_made(self._transport)
+        self._transport.set_protocol(protocol)
+        protocol.data_received(data)
+        if self._should_close:
+            protocol.shutdown()
+
+    def _forget(self) -> None:
+        self._server.connections.discard(self)
+        self._idle_timer.cancel()
+        del self._parser  # It points back here.
+
+    def _check_idle(self) -> None:
+        left_s = self._active_s + self._keep_alive_s - time.monotonic()
+        if left_s <= 0 and self._exchange is None:
+            self._transport.close()
+        else:
+            delay_s = max(left_s, 0.001) if left_s > 0 else self._keep_alive_s
+            self._idle_timer = self._loop.call_later(delay_s, self._check_idle)
+
+
+def _lines(headers: Any) -> bytes:
+    return b"".join(b"%b: %b\r\n" % (name, value) for name, value in headers)

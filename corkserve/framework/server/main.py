@@ -1,0 +1,71 @@
+"""An API server that has a process to itself."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import gc
+import math
+import ssl
+from typing import Any
+from urllib.parse import quote
+
+import uvicorn
+import uvloop
+
+from corkserve.configuration.settings import SslSettings
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.application import Application
+from corkserve.framework.server.app import ApiServer
+from corkserve.framework.server.lean import LeanProtocol, LeanRoutes
+from corkserve.runners.deployment import Deployment
+from corkserve.runners.processes.child import Control
+
+
+def run_api_server(
+    application: Application, index: int, deployment: Deployment, control: Control
+) -> None:
+    api = ApiServer(application, index, deployment)
+    settings = deployment.settings.server
+    lean_routes = LeanRoutes(api.plain_endpoints, settings.max_request_bytes)
+    protocol: Any = functools.partial(LeanProtocol, lean_routes)
+    config = uvicorn.Config(
+        api.asgi,
+        interface="asgi3",
+        http=protocol,
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        headers=[("server", f"corkserve/{quote(application.entry.name)}")],
+        backlog=settings.backlog,
+        timeout_keep_alive=math.ceil(settings.keep_alive_s),
+        timeout_graceful_shutdown=math.ceil(settings.graceful_shutdown_s),
+        **_tls_arguments(settings.ssl),
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise ConfigurationError(
+            f"TLS cannot be set up: {error}. Check ssl.certfile, ssl.keyfile and its password."
+        ) from None
+    uvloop.run(_serve(api, uvicorn.Server(config), control))
+
+
+async def _serve(api: ApiServer, server: uvicorn.Server, control: Control) -> None:
+    async def report_ready() -> None:
+        for pool in api.pools.values():
+            await pool.all_linked.wait()
+        gc.freeze()  # A full collection over everything imported would stall every request.
+        control.ready(on_stop=lambda: setattr(server, "should_exit", True))
+
+    reporting = asyncio.create_task(report_ready())
+    await server.serve([control.listener()])
+    reporting.cancel()
+
+
+def _tls_arguments(settings: SslSettings) -> dict[str, Any]:
+    if not settings.enabled:
+        return {}
+    return {f"ssl_{key}": value for key, value in vars(settings).items() if key != "enabled"}

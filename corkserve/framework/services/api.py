@@ -1,0 +1,131 @@
+"""`@api`: marks a method of a service as one that callers can reach."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast, overload
+
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.services.layout import RowOptions
+from corkserve.framework.services.method import ApiMethod
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def api(function: F, /) -> F: ...
+@overload
+def api(
+    *,
+    route: str | None = None,
+    name: str | None = None,
+    input_spec: type | None = None,
+    output_spec: type | None = None,
+    batchable: bool = False,
+    batch_dim: int | tuple[int, int] = 0,
+    max_batch_size: int | None = None,
+    max_latency_ms: float | None = None,
+    split_requests: bool | None = None,
+    isolate_failures: bool | None = None,
+    max_queue_size: int | None = None,
+    max_batch_cost: int | None = None,
+    buckets: Sequence[int] | Mapping[str, Any] | None = None,
+    strategy: str | type | None = None,
+    strategy_options: Mapping[str, Any] | None = None,
+    length: Callable[[Any], int] | None = None,
+    pad_value: float | None = None,
+    pad_dim: int | None = None,
+    trim_dim: int | Mapping[Any, int] | None = None,
+    warmup: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+) -> Callable[[F], F]: ...
+def api(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
+    """Serve a method at `POST /<its name>`, or at `route`.
+
+    With `batchable=True`, concurrent requests are merged along `batch_dim` of the first parameter,
+    and of any marked `Batched`. The method returns one row for each row that it is given, and each
+    caller gets its own. A setting that is left as None comes from the configuration, where
+    `max_batch_size` is 100 rows and `max_latency_ms` is 60,000 by default.
+    """
+    if function is None:
+        return functools.partial(api, **options)
+    if not inspect.isfunction(inspect.unwrap(function)) or isinstance(function, _NOT_METHODS):
+        raise ConfigurationError(
+            f"@api goes on a method that takes `self`, and its options go by keyword: {function!r}."
+        )
+    label = function.__qualname__.rpartition("<locals>.")[2]
+    if function.__name__.startswith("__"):
+        raise ValueError(f"{label} cannot be an API: its name starts with two underscores.")
+    if not inspect.signature(function).parameters:
+        raise ConfigurationError(f"{label} has @api, so it needs `self` as its first parameter.")
+    given = {key: value for key, value in options.items() if value is not None}
+    _check(label, options, given)
+    method = ApiMethod(
+        function,
+        label,
+        route=given.get("route"),
+        input_spec=given.get("input_spec"),
+        output_spec=given.get("output_spec"),
+        rows=_row_options(label, given) if given.get("batchable") else None,
+        batching={key: given[key] for key in _BATCHING_KEYS if key in given},
+        warmup=given.get("warmup"),
+    )
+    return cast(F, method)
+
+
+_NOT_METHODS = (staticmethod, classmethod)
+_ROW_KEYS = ("length", "pad_value", "pad_dim", "trim_dim")
+_BATCHING_KEYS = (
+    *("max_batch_size", "max_latency_ms", "split_requests", "isolate_failures", "max_queue_size"),
+    *("max_batch_cost", "buckets", "strategy", "strategy_options"),
+)
+_OTHER_KEYS = ("route", "name", "input_spec", "output_spec", "batchable", "batch_dim", "warmup")
+
+
+def _check(label: str, options: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Values that the configuration can also set are checked with it, at start-up."""
+    known = (*_OTHER_KEYS, *_BATCHING_KEYS, *_ROW_KEYS)
+    for key in options.keys() - known:
+        import difflib
+
+        nearest = difflib.get_close_matches(key, known, 1, 0)[0]
+        raise ConfigurationError(
+            f"@api on {label} has no argument {key!r}. Did you mean {nearest}?"
+        )
+    problems = {
+        "route must start with a slash": not str(given.get("route", "/")).startswith("/"),
+        "batchable must be True or False": given.get("batchable", False) not in (True, False),
+        "length must be a function of one row": not callable(given.get("length", len)),
+        "pad_dim and trim_dim need a pad_value": "pad_value" not in given
+        and bool(given.keys() & {"pad_dim", "trim_dim"}),
+        "buckets, length and pad_value need batchable=True": not given.get("batchable")
+        and bool(given.keys() & {"buckets", *_ROW_KEYS}),
+        "input_spec and output_spec must be pydantic models": not all(
+            hasattr(given[key], "model_fields")
+            for key in given.keys() & {"input_spec", "output_spec"}
+        ),
+        "warmup must be a dict of arguments, or a function that returns one": not (
+            callable(warmup := given.get("warmup", {})) or isinstance(warmup, Mapping)
+        ),
+    }
+    for problem, is_present in problems.items():
+        if is_present:
+            raise ConfigurationError(f"@api on {label}: {problem}.")
+
+
+def _row_options(label: str, given: Mapping[str, Any]) -> RowOptions:
+    input_dim, output_dim = batch_dims(label, given.get("batch_dim", 0))
+    if given.get("pad_dim") == input_dim:
+        raise ConfigurationError(f"@api on {label}: pad_dim and batch_dim must be different axes.")
+    length, pad_value, pad_dim, trim_dim = map(given.get, _ROW_KEYS)
+    return RowOptions(input_dim, output_dim, length, pad_value, pad_dim, trim_dim)
+
+
+def batch_dims(label: str, batch_dim: Any) -> tuple[int, int]:
+    dims = tuple(batch_dim) if isinstance(batch_dim, (tuple, list)) else (batch_dim, batch_dim)
+    if len(dims) != 2 or not all(type(dim) is int for dim in dims):
+        raise ConfigurationError(
+            f"batch_dim of {label} is {batch_dim!r}. Use an axis, or a pair (input, output)."
+        )
+    return dims

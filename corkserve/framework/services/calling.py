@@ -1,0 +1,164 @@
+"""Calls to API methods from Python: on a dependency, on `self`, or on a plain instance.
+
+Each is a `Channel` underneath, so sync, async and streaming calls are written once for all three.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from corkserve.framework.services.method import ApiMethod, Arguments
+from corkserve.runners.worker.run import current_run
+from corkserve.runners.worker.worker import current_worker
+
+_EXHAUSTED: Any = object()
+
+
+class Channel(Protocol):
+    def call(self, method: str, arguments: Arguments) -> Any: ...
+    async def call_async(self, method: str, arguments: Arguments) -> Any: ...
+    def stream(self, method: str, arguments: Arguments) -> Iterator[Any]: ...
+    def stream_async(self, method: str, arguments: Arguments) -> AsyncIterator[Any]: ...
+
+
+class LocalChannel:
+    """Runs functions in this process. `bind` gives the one for a method's name."""
+
+    def __init__(self, bind: Callable[[str], Callable[..., Any]], is_async: Callable[[str], bool]):
+        self._bind = bind
+        self._is_async = is_async
+
+    def call(self, method: str, arguments: Arguments) -> Any:
+        result = self._bind(method)(**arguments)
+        if not self._is_async(method):
+            return result
+        with _LoopThread() as loop:
+            return loop.wait_for(result)
+
+    async def call_async(self, method: str, arguments: Arguments) -> Any:
+        if self._is_async(method):
+            return await self._bind(method)(**arguments)
+        return await asyncio.to_thread(functools.partial(self._bind(method), **arguments))
+
+    def stream(self, method: str, arguments: Arguments) -> Iterator[Any]:
+        items = self._bind(method)(**arguments)
+        if not self._is_async(method):
+            yield from items
+            return
+        with _LoopThread() as loop:
+            try:
+                while (item := loop.wait_for(anext(items, _EXHAUSTED))) is not _EXHAUSTED:
+                    yield item
+            finally:
+                loop.wait_for(items.aclose())
+
+    async def stream_async(self, method: str, arguments: Arguments) -> AsyncIterator[Any]:
+        items = self._bind(method)(**arguments)
+        if self._is_async(method):
+            async for item in items:
+                yield item
+        else:
+            while (item := await asyncio.to_thread(next, items, _EXHAUSTED)) is not _EXHAUSTED:
+                yield item
+
+
+class _LoopThread(ThreadPoolExecutor):
+    """An event loop on a thread of its own, since the caller's thread may be running one."""
+
+    def __init__(self) -> None:
+        super().__init__(max_workers=1)
+        self._loop = asyncio.new_event_loop()
+
+    def wait_for(self, awaitable: Any) -> Any:
+        run = contextvars.copy_context().run
+        return self.submit(run, self._loop.run_until_complete, awaitable).result()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait, cancel_futures=cancel_futures)
+        self._loop.close()
+
+
+def caller(method: ApiMethod, channel: Channel, is_async: bool) -> Callable[..., Any]:
+    """A sync or async function with the method's parameters, which calls it over `channel`."""
+    name = method.name
+
+    def arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+        named = method.arguments(args, kwargs)
+        if not isinstance(channel, LocalChannel):  # The callee makes a context of its own.
+            named.pop(method.inspection.context_parameter or "", None)
+        return named
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await channel.call_async(name, arguments(args, kwargs))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if method.is_stream:
+            return (channel.stream_async if is_async else channel.stream)(
+                name, arguments(args, kwargs)
+            )
+        return channel.call(name, arguments(args, kwargs))
+
+    function = call_async if is_async and not method.is_stream else call
+    function.__name__, function.__doc__ = name, method.__doc__
+    return function
+
+
+def own_method(method: ApiMethod, instance: Any, is_async: bool | None = None) -> Any:
+    """`instance.method`. In a server, a call to a batchable one joins the other callers' batch."""
+    is_async = method.is_async if is_async is None else is_async
+    channel = _own_channel(method, instance, is_async)
+    if channel is None and is_async == method.is_async and not (is_async and not method.is_stream):
+        function: Any = functools.partial(method, instance)
+    else:
+        local = LocalChannel(lambda _: method.bind(instance), lambda _: method.is_async)
+        function = caller(method, channel or local, is_async)
+    function.local = functools.partial(method, instance)
+    return function
+
+
+def _own_channel(method: ApiMethod, instance: Any, is_async: bool) -> Channel | None:
+    if is_async == method.is_async and not method.batchable:
+        return None  # Nothing to merge, and a sync caller already holds a slot.
+    worker, run = current_worker(), current_run.get()
+    if worker is None or worker.instance is not instance or not worker.is_serving:
+        return None
+    is_overridden = inspect.getattr_static(type(instance), method.name, None) is not method
+    is_recursive = run is not None and run.lane.method.name == method.name
+    return None if is_overridden or is_recursive else worker.downstream(worker.runner.name)
+
+
+class Methods:
+    """An object with a service's API methods as attributes: `.to_async`, or a dependency."""
+
+    def __init__(
+        self,
+        service_name: str,
+        methods: Mapping[str, ApiMethod],
+        make: Callable[[ApiMethod, bool], Callable[..., Any]],
+        is_async: bool | None = None,
+    ) -> None:
+        self.__parts = service_name, methods, make
+        self.__is_async = is_async  # None: as each method is written.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_Methods__"):  # Asked of a bare object by `copy` and `pickle`.
+            raise AttributeError(name)
+        service_name, methods, make = self.__parts
+        if name in ("to_async", "to_sync"):
+            found: Any = Methods(service_name, methods, make, name == "to_async")
+        elif name in methods:
+            method = methods[name]
+            found = make(method, method.is_async if self.__is_async is None else self.__is_async)
+        else:
+            raise AttributeError(
+                f"{service_name} has no API method {name!r}. Only methods with @api can be called "
+                f"this way: {', '.join(methods) or 'it has none'}."
+            )
+        setattr(self, name, found)
+        return found

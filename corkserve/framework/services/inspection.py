@@ -1,0 +1,91 @@
+"""Reads a method's parameters and type hints."""
+
+from __future__ import annotations
+
+import collections.abc
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, get_args, get_origin
+
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.services.markers import Role, has_role
+from corkserve.framework.signature import EMPTY, Parameter, Signature
+
+_CONTEXT_NAMES = ("ctx", "context")
+_STREAM_TYPES = tuple(
+    getattr(collections.abc, prefix + name)
+    for prefix in ("", "Async")
+    for name in ("Generator", "Iterator", "Iterable")
+)
+_Kind = inspect.Parameter
+
+
+@dataclass(frozen=True)
+class Inspection:
+    signature: Signature
+    context_parameter: str | None
+    lengths_parameter: str | None
+    positional_only: tuple[str, ...]
+
+
+def inspect_method(
+    name: str, function: Callable[..., Any], is_stream: bool, input_spec: Any, output_spec: Any
+) -> Inspection:
+    hints = _hints(name, function)
+    parameters, positional_only, context, lengths = [], [], None, None
+    for each in list(inspect.signature(function).parameters.values())[1:]:
+        hint = hints.get(each.name, Any)
+        if each.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD):
+            if input_spec is None:
+                raise ConfigurationError(
+                    f"{name} takes {each}, so its inputs have no names. Name each parameter, or "
+                    "describe them with input_spec."
+                )
+        elif _is_context(each.name, hint):
+            context = each.name
+        elif has_role(hint, Role.LENGTHS):
+            lengths = each.name
+        else:
+            parameters.append(Parameter(each.name, hint, each.default))
+            if each.kind is _Kind.POSITIONAL_ONLY:
+                positional_only.append(each.name)
+    if positional_only and len(parameters) > 1:
+        raise ConfigurationError(
+            f"{name} has a positional-only parameter, which is the whole body, so it cannot have "
+            "others. Remove the `/` or the other parameters."
+        )
+    if input_spec is not None and not positional_only:
+        fields = input_spec.model_fields.items()
+        parameters = [Parameter(key, field.annotation, field) for key, field in fields]
+    output = hints.get("return", Any)
+    if is_stream:
+        output = next(iter(get_args(output)), Any) if get_origin(output) in _STREAM_TYPES else Any
+    signature = Signature(
+        name, tuple(parameters), output, is_stream, bool(positional_only), input_spec, output_spec
+    )
+    return Inspection(signature, context, lengths, tuple(positional_only))
+
+
+def default_of(parameter: Parameter) -> Any:
+    """A parameter's default as a plain value, or EMPTY."""
+    default = parameter.default
+    if type(default).__name__ != "FieldInfo":
+        return default
+    return EMPTY if default.is_required() else default.get_default(call_default_factory=True)
+
+
+def _hints(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function, include_extras=True)
+    except (NameError, AttributeError, TypeError) as error:
+        raise ConfigurationError(
+            f"The type hints of {name} cannot be read: {error}. Requests are checked against them, "
+            "so import what they name at the top of the module, not under TYPE_CHECKING."
+        ) from None
+
+
+def _is_context(name: str, hint: Any) -> bool:
+    is_ours = getattr(hint, "__module__", "").startswith("corkserve.")
+    return (is_ours and hint.__name__ == "Context") or (hint is Any and name in _CONTEXT_NAMES)

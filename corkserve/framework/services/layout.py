@@ -1,0 +1,117 @@
+"""Works out where a batchable method's rows are, and refuses hints that cannot hold any."""
+
+from __future__ import annotations
+
+import collections.abc
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args, get_origin
+
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.services.inspection import Inspection
+from corkserve.framework.services.markers import Role, has_role, is_union
+from corkserve.runners.description import Padding, RowLayout
+from corkserve.runners.rows.containers import ARRAYS, LISTS, NESTED, TENSORS, find_container
+
+# What a body is decoded into a list for.
+_LIST_LIKE = (collections.abc.Sequence, collections.abc.MutableSequence)
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    """The arguments of `@api` that are about rows."""
+
+    input_dim: int
+    output_dim: int
+    length: Callable[[Any], int] | None
+    pad_value: float | None
+    pad_dim: int | None
+    trim_dim: int | Mapping[Any, int] | None
+
+
+def row_layout(inspection: Inspection, options: RowOptions) -> RowLayout:
+    signature = inspection.signature
+    name = signature.name
+    if not signature.parameters:
+        raise ConfigurationError(f"{name} is batchable, so it needs a parameter that holds rows.")
+    first, *others = signature.parameters
+    batched = [first, *(each for each in others if has_role(each.annotation, Role.BATCHED))]
+    for each in batched:
+        _check(f"the parameter `{each.name}` of {name}", each.annotation, options.input_dim)
+    _check(f"the result of {name}", signature.output, options.output_dim)
+    padding = None
+    if options.pad_value is not None:
+        dim = int(options.input_dim == 0) if options.pad_dim is None else options.pad_dim
+        padding = Padding(options.pad_value, dim, options.trim_dim)
+        if all(find_container(kind) is LISTS for kind in list(_leaves(first.annotation)) or [int]):
+            raise ConfigurationError(
+                f"{name} has pad_value, but `{first.name}` is a list. Only arrays and tensors are "
+                "padded: take one of those, or remove pad_value."
+            )
+    elif inspection.lengths_parameter is not None:
+        raise ConfigurationError(f"{name} takes corkserve.Lengths, so it needs a pad_value.")
+    return RowLayout(
+        tuple(each.name for each in batched),
+        options.input_dim,
+        options.output_dim,
+        options.length,
+        padding,
+        inspection.lengths_parameter,
+        _empty_result(signature.output),
+    )
+
+
+def _check(what: str, hint: Any, dim: int) -> None:
+    for kind in _leaves(hint):
+        container = find_container(kind)
+        if container is None:
+            raise ConfigurationError(
+                f"In a batchable method, {what} holds one row for each input, so it cannot be or "
+                f"contain a bare {kind.__name__}. Use list[{kind.__name__}], an array, a tensor or "
+                "a DataFrame, or call corkserve.register_container."
+            )
+        if container is LISTS and dim != 0:
+            raise ConfigurationError(
+                f"batch_dim is {dim} for {what}, but a list has rows only along 0. Use an array, "
+                "or give batch_dim as (input, output)."
+            )
+
+
+def _leaves(hint: Any) -> Iterator[type]:
+    """The classes that must hold rows, looking through dicts and tuples. Vague hints have none."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        yield from _leaves(arguments[0])
+    elif is_union(hint):
+        for member in arguments:
+            yield from _leaves(member)
+    elif (kind := _class_of(hint)) is None:
+        return
+    elif find_container(kind) is not NESTED:
+        yield kind
+    else:
+        for part in arguments if issubclass(kind, tuple) else arguments[1:]:
+            yield from _leaves(part)
+
+
+def _class_of(hint: Any) -> type | None:
+    if get_origin(hint) is Annotated:
+        return _class_of(hint.__origin__)
+    kind = get_origin(hint) or hint
+    if kind in _LIST_LIKE:
+        return list
+    is_vague = not isinstance(kind, type) or kind in (Any, object, type(None))
+    is_abstract = getattr(kind, "__module__", "") == "collections.abc"
+    return None if is_vague or is_abstract or is_union(hint) else kind
+
+
+def _empty_result(hint: Any) -> Callable[[], Any]:
+    kind = _class_of(hint)
+    container = kind and find_container(kind)
+    if container is ARRAYS:
+        return lambda: sys.modules["numpy"].empty(0)
+    if container is TENSORS:
+        return lambda: sys.modules["torch"].empty(0)
+    is_frame = kind is not None and kind.__module__.startswith("pandas")
+    return kind if kind is not None and (is_frame or kind in (dict, tuple)) else list

@@ -1,0 +1,79 @@
+"""`@service`: marks a class as something to serve, and leaves it a plain class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, overload
+
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.services.definition import ServiceDefinition
+
+T = TypeVar("T")
+
+# What BentoML's `Service` object has, for code that reads it off the class.
+_CLASS_ATTRIBUTES = ("inner", "name", "config", "apis", "dependencies")
+
+
+@overload
+def service(cls: type[T], /) -> type[T]: ...
+@overload
+def service(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    path_prefix: str | None = None,
+    workers: int | Literal["cpu_count"] | None = None,
+    threads: int | Literal["auto"] | None = None,
+    resources: Mapping[str, Any] | None = None,
+    traffic: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Callable[[type[T]], type[T]]: ...
+def service(cls: type[T] | None = None, /, **options: Any) -> Any:
+    """Make a class servable. Its `__init__` runs in each worker, and never in the API server.
+
+    Every keyword but `name`, `description` and `path_prefix` is a key of the configuration, such
+    as `workers=2` or `traffic={"timeout": 30}`.
+    """
+    if cls is None:
+        return lambda decorated: service(decorated, **options)
+    if not isinstance(cls, type):
+        raise ConfigurationError(f"@service goes on a class, and its options by keyword: {cls!r}.")
+    if "__corkserve__" in vars(cls):  # A second service from one class must not change the first.
+        cls = type(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+    cls.__corkserve__ = ServiceDefinition(cls, **options)  # type: ignore[attr-defined]
+    for name in (*_CLASS_ATTRIBUTES, "to_async", "to_sync"):
+        if not any(name in vars(base) for base in cls.__mro__):  # The user's own names come first.
+            setattr(cls, name, _OfClass(name) if name in _CLASS_ATTRIBUTES else _OfInstance(name))
+    return cls
+
+
+class _OfClass:
+    """An attribute of the class that its instances do not have."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        if instance is not None:
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return getattr(owner.__corkserve__, self._name)
+
+
+class _OfInstance:
+    """`to_async` or `to_sync`."""
+
+    def __init__(self, name: str) -> None:
+        self._is_async = name == "to_async"
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        if instance is None:
+            return self
+        from corkserve.framework.services.calling import Methods, own_method
+
+        definition = owner.__corkserve__
+        return Methods(
+            definition.name,
+            definition.apis,
+            lambda method, is_async: own_method(method, instance, is_async),
+            self._is_async,
+        )

@@ -1,0 +1,64 @@
+"""What a starting server says about its methods."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from corkserve.configuration.settings import BatchingSettings
+from corkserve.framework.application import Application
+from corkserve.runners.deployment import Deployment, is_merged
+from corkserve.runners.description import MethodDescription, RunnerDescription
+
+
+def summary(application: Application, deployment: Deployment) -> list[str]:
+    paths = {route.method: route.path for route in application.routes}
+    lines = []
+    for runner in application.runners:
+        workers, threads = len(deployment.sockets[runner.name]), deployment.threads[runner.name]
+        lines.append(f"{runner.name}: workers={workers} threads={threads}")
+        for name, batching in deployment.settings.runners[runner.name].methods.items():
+            label = f"POST {paths[name]}" if runner is application.entry and name in paths else name
+            lines.append(f"  {label}: {_batching(runner.methods[name], batching)}")
+    return lines
+
+
+def _batching(method: MethodDescription, batching: BatchingSettings) -> str:
+    if method.layout is None:
+        return "not batchable"
+    if not batching.enabled:
+        return "batching is off (batching.enabled)"
+    dims = method.layout.input_dim, method.layout.output_dim
+    shown = {
+        "max_batch_size": batching.max_batch_size,
+        "max_latency_ms": f"{batching.max_latency_ms:g}",
+        "batch_dim": dims[0] if dims[0] == dims[1] else dims,
+        "strategy": getattr(batching.strategy, "__name__", batching.strategy),
+        **batching.strategy_options,
+        "buckets": list(batching.buckets) or None,
+        "max_batch_cost": batching.max_batch_cost,
+        "max_queue_size": batching.max_queue_size,
+    }
+    return " ".join(f"{key}={value}" for key, value in shown.items() if value is not None)
+
+
+def starved_batches(runners: Sequence[RunnerDescription], deployment: Deployment) -> Iterator[str]:
+    """A warning for each runner whose sync methods call a batchable one strictly in turn."""
+    settings = deployment.settings.runners
+    for runner in runners:
+        serial = [
+            name
+            for name, method in runner.methods.items()
+            if not (method.is_async or method.is_internal or method.layout)
+        ]
+        batched = [
+            f"{dependency.name}.{name}"
+            for dependency in runner.dependencies
+            for name, method in dependency.methods.items()
+            if is_merged(method, settings[dependency.name])
+        ]
+        if serial and batched and deployment.threads[runner.name] == 1:
+            yield (
+                f"{runner.name}.{serial[0]} is sync and runs one call at a time, so its calls to "
+                f'{batched[0]} cannot share a batch. Set threads="auto" on {runner.name} if its '
+                "methods are safe to run at once, or make the method async."
+            )

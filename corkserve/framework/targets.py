@@ -1,0 +1,137 @@
+"""Finds what `corkserve serve TARGET` means, and imports it.
+
+A thing can be served if `thing.__corkserve__.application()` gives an `Application`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from corkserve.exceptions import ImportServiceError
+from corkserve.framework.application import Application
+
+_BUILD_FILES = ("bentofile.yaml", "bentofile.yml")
+
+
+def load_target(target: str, working_dir: Path) -> Application:
+    """Import `module:attribute`, `file.py:attribute`, a module or file alone, or a folder."""
+    folder, module_name, attribute = locate(target, working_dir)
+    if str(folder) not in sys.path[:1]:
+        sys.path.insert(0, str(folder))
+    started_in = Path.cwd()
+    os.chdir(folder)  # A module may open its own files by relative path.
+    try:
+        module = _import(module_name, folder)
+        return _named(module, attribute) if attribute else _only(module)
+    finally:
+        os.chdir(started_in)
+
+
+def enter_target(target: str, working_dir: Path) -> Application:
+    """The same, for a process that stays in the target's folder."""
+    os.chdir(locate(target, working_dir)[0])
+    return load_target(target, working_dir)
+
+
+def locate(target: str, working_dir: Path) -> tuple[Path, str, str]:
+    """The folder to import from, the module's name, and the attribute's if one is given."""
+    place, _, attribute = target.partition(":")
+    folder = working_dir.resolve()
+    path = (folder / place).resolve()
+    if path.is_dir() and not (path / "__init__.py").exists() | path.with_suffix(".py").exists():
+        inner = _service_of_folder(path)
+        return locate(f"{inner.partition(':')[0]}:{attribute}" if attribute else inner, path)
+    if path == folder:
+        return locate(_service_of_folder(path), path)
+    if place.endswith(".py"):
+        if not path.is_file():
+            raise ImportServiceError(f"There is no file {path}. Check TARGET and --working-dir.")
+        # A file in a package keeps its package, for its relative imports.
+        root = path.parent
+        while (root / "__init__.py").exists() and root not in (folder, root.parent):
+            root = root.parent
+        return root, ".".join(path.relative_to(root).with_suffix("").parts), attribute
+    if (path.parent / f"{path.name}.py").is_file() and os.sep in place:
+        return locate(f"{place}.py:{attribute}", folder)
+    return folder, place.strip(os.sep).replace(os.sep, "."), attribute
+
+
+def _service_of_folder(folder: Path) -> str:
+    for build_file in (folder / name for name in _BUILD_FILES):
+        if build_file.is_file():
+            import yaml
+
+            try:
+                build = yaml.safe_load(build_file.read_bytes())
+            except yaml.YAMLError as error:
+                raise ImportServiceError(f"{build_file} is not valid YAML: {error}") from None
+            if isinstance(build, dict) and str(build.get("service") or ".").strip(".:/"):
+                return str(build["service"])
+    if not (folder / "service.py").is_file():
+        raise ImportServiceError(
+            f"There is no service.py in {folder}. Name the service, as in "
+            "`corkserve serve my_module:MyService`."
+        )
+    return "service.py"
+
+
+def _import(name: str, folder: Path) -> ModuleType:
+    if not all(name.split(".")):
+        raise ImportServiceError(f"{name!r} is not a module. Use TARGET like my_module:MyService.")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # It is the user's own import that failed.
+            raise
+        raise ImportServiceError(
+            f"There is no module {name!r} in {folder}. Check TARGET and --working-dir."
+        ) from None
+
+
+def _servable(module: ModuleType) -> dict[str, Any]:
+    # Looked up statically: lazy modules and mocks answer to any attribute.
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if "__corkserve__" in vars(value if isinstance(value, type) else type(value))
+    }
+
+
+def _named(module: ModuleType, attribute: str) -> Application:
+    value: Any = module
+    for name in attribute.split("."):
+        value = getattr(value, name, None)
+    if getattr(value, "__corkserve__", None) is None:
+        problem = "does not exist" if value is None else "has no @corkserve.service"
+        if type(value).__module__.lstrip("_").startswith("bentoml"):
+            problem = "is BentoML's own: change the import to `import corkserve as bentoml`"
+        found = ", ".join(_servable(module)) or "none"
+        raise ImportServiceError(
+            f"{module.__name__}:{attribute} {problem}. The services in {module.__name__}: {found}."
+        )
+    application: Application = value.__corkserve__.application()
+    return application
+
+
+def _only(module: ModuleType) -> Application:
+    """The one service that no other depends on."""
+    names = {id(value): name for name, value in _servable(module).items()}.values()
+    applications = {name: _named(module, name) for name in names}
+    needed = {runner.name for each in applications.values() for runner in each.runners[1:]}
+    tops = [name for name, each in applications.items() if each.entry.name not in needed]
+    if len(tops) == 1:
+        return applications[tops[0]]
+    if not tops:
+        raise ImportServiceError(
+            f"{module.__name__} has no service. Put @corkserve.service on a class. For code that "
+            "was written for BentoML, change the import to `import corkserve as bentoml`."
+        )
+    raise ImportServiceError(
+        f"{module.__name__} has several services: {', '.join(tops)}. Choose one, as in "
+        f"`corkserve serve {module.__name__}:{tops[0]}`."
+    )
