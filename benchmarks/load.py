@@ -174,10 +174,6 @@ class _Pool:
         elif connection.call and connection.call.status:
             self._end(connection, connection.call)
             self.idle.append(connection)
-        else:
-            # A server without TCP_NODELAY holds back the rest of its reply until this part is
-            # acknowledged, which the kernel would put off for 40 ms.
-            connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     def _end(self, connection: _Connection, call: Call) -> None:
         call.done_s = self.now()

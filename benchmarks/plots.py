@@ -111,9 +111,9 @@ def _goodput_panel(axes: Axes, results: Results, variant: str, title: str) -> No
                 marker=marker,
                 label=NAMES[server],
                 clip_on=False,
-                linewidth=3 if is_ours else 1.5,
-                markersize=7 if is_ours else 5,
-                zorder=4 if is_ours else 3,
+                linewidth=4 if is_ours else 1.5,
+                markersize=10 if is_ours else 5,
+                zorder=3 if is_ours else 4,
             )
     axes.set(title=title, xlabel=f"Offered load (1x is capacity, {CAPACITY:.0f} requests/s)")
     axes.set(xlim=(0, max(LOADS) + 0.1), ylim=(0, CAPACITY * 1.08))

@@ -151,14 +151,18 @@ def _for_callers(callers: int) -> dict[str, list[Settings]]:
     }
 
 
+_BENTOML_BOUNDS: list[Settings] = [
+    *({"max_concurrency": bound} for bound in (24, 32, 48)),
+    {"max_concurrency": 40, "max_latency_ms": TARGET_MS},
+]
 _BELOW_CAPACITY: dict[str, list[Settings]] = {
-    "bentoml": [{}, {"max_concurrency": 48}],
+    "bentoml": [{}, *_BENTOML_BOUNDS],
     "mosec": [{"wait_ms": wait} for wait in (0, 1, 3)],
     "triton": [{"wait_ms": wait} for wait in (0, 1, 3)],
     "litserve": [{"fast_queue": True}, {"fast_queue": True, "timeout_ms": 60}],
 }
 _OVERLOADED: dict[str, list[Settings]] = {
-    "bentoml": [{"max_concurrency": bound} for bound in (32, 48, 64)],
+    "bentoml": _BENTOML_BOUNDS,
     "mosec": [{"wait_ms": 1, "queue": bound} for bound in (24, 32, 40, 48)],
     "triton": [{"queue": 32}, *({"timeout_ms": timeout} for timeout in (40, 60, 80))],
     "litserve": [{"fast_queue": True, "timeout_ms": timeout} for timeout in (30, 60)],

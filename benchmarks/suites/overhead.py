@@ -30,7 +30,7 @@ def _samples(server: str, is_tensor: bool) -> list[tuple[wire.Request, object]]:
     if not is_tensor:
         return [(wire.encode(server, f"hello {i}"), f"hello {i}") for i in range(128)]
     # Multiples of 1/256 are short in JSON, and exact in every encoding.
-    images = np.random.default_rng(0).integers(256, size=(8, *IMAGE_SHAPE)).astype(np.float32) / 256
+    images = np.random.default_rng(0).integers(256, size=(16, *IMAGE_SHAPE)).astype(np.float32) / 256
     return [(wire.encode(server, image), image[:, -1, -1].tolist()) for image in images]
 
 
@@ -67,10 +67,8 @@ def _rate(figures: Figures) -> float:
     return float(figures["per_s"])
 
 
-_busy = functools.partial(_under_wrk, connections=64, seconds=2)
-
 ROWS = [
-    Row("echo_64", "echo", _busy, _rate, _CANDIDATES),
+    # First, because after heavy load BentoML's dispatcher holds a lone request for about 50 ms.
     Row(
         "echo_1",
         "echo",
@@ -78,6 +76,13 @@ ROWS = [
         lambda figures: 1 / figures["median_ms"],
         _CANDIDATES,
         extras=[Extra("mosec unbatched", "mosec", {"max_batch_size": 1})],
+    ),
+    Row(
+        "echo_64",
+        "echo",
+        functools.partial(_under_wrk, connections=64, seconds=2),
+        _rate,
+        _CANDIDATES,
     ),
     Row(
         "tensor",
