@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from corkserve import validators as validators
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
     from corkserve.dispatcher import CorkDispatcher as CorkDispatcher
+    from corkserve.framework.clients import AsyncHTTPClient as AsyncHTTPClient
+    from corkserve.framework.clients import SyncHTTPClient as SyncHTTPClient
     from corkserve.framework.codecs.descriptor import IODescriptor as IODescriptor
     from corkserve.framework.services.api import api as api
     from corkserve.framework.services.dependencies import depends as depends
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "corkserve": ("exceptions", "validators"),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),
+    "corkserve.framework.clients": ("AsyncHTTPClient", "SyncHTTPClient"),
     "corkserve.framework.codecs.descriptor": ("IODescriptor",),
     "corkserve.framework.services.api": ("api",),
     "corkserve.framework.services.dependencies": ("depends",),
