@@ -16,7 +16,7 @@ class Codec(Protocol):
     """Turns one route's bodies into keyword arguments, and its results into bodies."""
 
     def decode(self, body: Body, headers: Headers) -> dict[str, Any]:
-        """Return every parameter's value, defaults included, or raise a 4xx `CorkserveException`."""
+        """Return every parameter's value, defaults included, or raise a 4xx error."""
 
     def encode(self, result: Any, headers: Headers) -> Response:
         """Render a result in the form that the request's headers ask for."""
