@@ -45,9 +45,12 @@ _ERRORS = {
     "5XX": "The method failed. The server's log has the cause.",
 }
 _HEADERS = {
-    "X-Priority": ({"type": "integer"}, "The call's priority while it is queued."),
+    "X-Priority": (
+        {"type": "integer", "minimum": 1, "maximum": 999_999_999},
+        "The call's place in the queue. 1 is the most urgent.",
+    ),
     "X-Deadline-Ms": (
-        {"type": "number", "exclusiveMinimum": 0},
+        {"type": "number", "minimum": 0},
         "How many milliseconds the caller will wait. A call that cannot make it is refused.",
     ),
 }

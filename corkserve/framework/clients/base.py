@@ -121,12 +121,11 @@ class BaseClient(ABC, Generic[Http]):
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         endpoints = vars(self).get("_endpoints", {})
-        if name not in endpoints and name.removeprefix("api_") in endpoints:
-            name = name.removeprefix("api_")  # Reaches a method called "call" or "close".
-        if name not in endpoints and (endpoints or name.startswith("_")):
+        endpoint = _find(endpoints, name)
+        if endpoint is None and (endpoints or name.startswith("_")):
             raise AttributeError(self._describe_missing(name) if endpoints else name)
         method = functools.partial(self.call, name)
-        method.__doc__ = endpoints[name].doc if endpoints else None
+        method.__doc__ = endpoint.doc if endpoint else None
         return method
 
     def __dir__(self) -> list[str]:
@@ -139,9 +138,9 @@ class BaseClient(ABC, Generic[Http]):
         self._endpoints.update({route["name"]: Endpoint(route) for route in read_routes(schema)})
 
     def _endpoint(self, name: str) -> Endpoint:
-        if name not in self._endpoints:
+        if (endpoint := _find(self._endpoints, name)) is None:
             raise NotFound(self._describe_missing(name))
-        return self._endpoints[name]
+        return endpoint
 
     def _attempts(
         self, endpoint: Endpoint, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -161,3 +160,8 @@ class BaseClient(ABC, Generic[Http]):
             f"{self.url} was not ready after {waited_s:g} s. "
             "Check the address, or raise server_ready_timeout."
         )
+
+
+def _find(endpoints: dict[str, Endpoint], name: str) -> Endpoint | None:
+    """The prefix reaches a method whose name the client has taken, such as "close"."""
+    return endpoints.get(name) or endpoints.get(name.removeprefix("api_"))

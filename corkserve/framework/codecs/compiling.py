@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections.abc as abc
 import dataclasses
+import os
 import re
 from typing import Any, Literal, get_origin
 
@@ -32,6 +33,8 @@ def compile_hint(
         adapter.rebuild(raise_errors=True)
         if any((get_origin(inner) or inner) in (abc.Callable, type) for inner, _ in walk(hint)):
             raise TypeError("a function or a class cannot travel in a body")
+        if purpose == "request" and _reads_paths(adapter.core_schema):
+            raise TypeError("a Path is placed where a caller's text, not an upload, would fill it")
     except ConfigurationError as error:
         raise ConfigurationError(f"{place}: {error}") from None
     except Exception as error:  # pydantic and typing raise many kinds.
@@ -39,3 +42,15 @@ def compile_hint(
         cause = f"{unknown[1]} has no HTTP form" if unknown else str(error).partition("\n")[0]
         raise ConfigurationError(f"{place} cannot be served: {cause}. {_ADVICE}") from error
     return adapter
+
+
+def _reads_paths(schema: Any) -> bool:
+    """A last check, for a Path in some corner that the rewriter does not know."""
+    if type(schema) in (list, tuple):
+        return any(map(_reads_paths, schema))
+    if type(schema) is not dict:
+        return False
+    cls = schema.get("cls")
+    if schema.get("type") == "is-instance" and isinstance(cls, type):
+        return issubclass(cls, os.PathLike)
+    return any(map(_reads_paths, schema.values()))

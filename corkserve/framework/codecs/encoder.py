@@ -6,6 +6,7 @@ A result is checked against the return hint, which converts what it can (an arra
 
 from __future__ import annotations
 
+from pathlib import PurePath
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, SchemaSerializer, ValidationError, from_json
@@ -73,6 +74,8 @@ class Encoder:
         if response := self._as_file(result):
             return response
         value = self._check(result)
+        if self.kind == "file" and isinstance(value, PurePath):
+            raise InternalServerError(f"{self._name} must return a pathlib.Path to send a file.")
         for offer in () if is_default else media.preferences(accept, _REPLY_OFFERS):
             if offer == JSON:
                 break

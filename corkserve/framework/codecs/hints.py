@@ -50,7 +50,7 @@ _FIELD_SETTINGS = (
 
 
 def split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A hint and its metadata, seen through `Annotated`, `NewType` and `type` aliases."""
+    """A hint and its metadata, seen through `Annotated`, aliases and bounds."""
     metadata: tuple[Any, ...] = ()
     while True:
         origin = get_origin(hint)
@@ -60,6 +60,8 @@ def split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
             alias = origin or hint
             values = dict(zip(alias.__type_params__, get_args(hint), strict=False))
             hint = _substitute(alias.__value__, values)
+        elif isinstance(hint, TypeVar) and hint.__bound__ is not None:
+            hint = hint.__bound__
         elif hasattr(hint, "__supertype__"):
             hint = hint.__supertype__
         else:
@@ -110,6 +112,8 @@ def wire_type(base: Any, metadata: tuple[Any, ...] = ()) -> WireType | None:
         if isinstance(marker, WireType | Received):
             return marker.wire_type if isinstance(marker, Received) else marker
     cls = get_origin(base) or base
+    if hasattr(cls, "__get_pydantic_core_schema__"):  # A subclass that speaks for itself.
+        return None
     content_type = markers[ContentType].content_type if ContentType in markers else None
     dtype = markers[DType].dtype if DType in markers else None
     shape = markers[Shape].dimensions if Shape in markers else None

@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from pydantic_core import CoreSchema, core_schema
@@ -127,15 +127,15 @@ class TensorSchema(WireType):
         from corkserve.framework.codecs.tensors import cast, reshape, to_array, to_torch
 
         name, shape, is_torch = self.dtype, self.shape, self.format == "torch-tensor"
-        dtype = name and np.dtype("float32" if name.startswith(_NUMPY_LACKS) else name)
+        dtype = np.dtype("float32" if name.startswith(_NUMPY_LACKS) else name) if name else None
 
         def convert(value: Any) -> Any:
-            array = to_array(value, dtype if name else None)  # type: ignore[arg-type]
+            array = to_array(value, dtype)
             if shape is not None:
                 array = reshape(array, shape)
             if not is_torch:
                 return array
-            if name is None and array is not value and array.dtype == np.float64:
+            if name is None and array.dtype == np.float64 and not is_tensor(value):
                 array = cast(array, np.dtype(np.float32))  # As `torch.tensor` reads a list.
             return to_torch(array, name)
 
@@ -198,6 +198,8 @@ class FileSchema(WireType):
 
     def receiving_schema(self) -> CoreSchema:
         def receive(value: Any) -> Any:
+            if isinstance(value, PurePath):  # Only the user's own code can have made one.
+                return value
             upload = to_upload(value)
             upload.check_type(self.content_type)
             return upload.contents()
@@ -224,6 +226,8 @@ class PILImageEncoder(WireType):
         from corkserve.framework.codecs.images import read_image
 
         def receive(value: Any, info: core_schema.ValidationInfo) -> Any:
+            if is_instance(value, IMAGE):
+                return value
             upload = to_upload(value)
             upload.check_type(self.content_type)
             budget: PixelBudget = info.context  # type: ignore[assignment]

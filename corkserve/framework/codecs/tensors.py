@@ -30,6 +30,8 @@ def to_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
     """
     if isinstance(value, np.ndarray):
         return value if dtype is None or value.dtype == dtype else cast(value, dtype)
+    if is_instance(value, TORCH_TENSOR):  # Made by a validator of the user's own.
+        return to_array(as_numpy(value), dtype)
     shape, elements = _flatten(value)
     kinds = set(map(type, elements))
     if kinds <= {bool, int, float}:
@@ -38,6 +40,8 @@ def to_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
         numbers = [_parse_number(element) for element in elements]
         array = _from_numbers(numbers, set(map(type, numbers)), dtype)
     elif kinds == {str}:
+        if not shape:
+            raise ValueError("a tensor is nested lists, not a string")
         array = to_array(_from_text(elements), dtype)
     elif all(issubclass(kind, np.ndarray | np.generic) for kind in kinds):
         if len({(element.shape, element.dtype) for element in elements}) > 1:

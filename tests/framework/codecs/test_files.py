@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 from starlette.responses import PlainTextResponse
 
-from corkserve.exceptions import InvalidArgument
+from corkserve.exceptions import InternalServerError, InvalidArgument
 from corkserve.framework.codecs.limits import BodyLimits
 from corkserve.framework.codecs.uploads import data_uri
 from corkserve.runners.files import FileContents
@@ -194,6 +194,11 @@ def test_image_results():
 def test_file_results(hint, name, content_type, disposition):
     response = codec_for(output=hint).encode(FileContents(name, b"1"), {})
     assert response == (200, content_type, b"1", [(b"content-disposition", disposition)])
+
+
+def test_a_file_s_name_is_not_sent_in_its_place():
+    with pytest.raises(InternalServerError, match="must return a pathlib"):
+        encode(codec_for(output=Path), "a.txt")
 
 
 def test_a_starlette_response_passes_through():

@@ -17,7 +17,7 @@ import pydantic
 import pytest
 import torch
 from numpy.typing import NDArray
-from typing_extensions import TypeAliasType
+from typing_extensions import NotRequired, TypeAliasType
 
 from corkserve.exceptions import ConfigurationError, InternalServerError
 from corkserve.framework.codecs.descriptor import IODescriptor
@@ -112,6 +112,20 @@ class Dog(pydantic.BaseModel):
     kind: Literal["dog"]
 
 
+class Qualified(TypedDict):
+    rows: NotRequired[Floats]
+    other: NotRequired[int]
+
+
+class SelfMade(pydantic.BaseModel, arbitrary_types_allowed=True):
+    rows: Annotated[torch.Tensor, pydantic.BeforeValidator(lambda rows: torch.tensor(rows) + 1)]
+
+
+@dataclasses.dataclass
+class Cornered:
+    path: dataclasses.InitVar[Path]
+
+
 class Opaque:
     pass
 
@@ -134,6 +148,7 @@ class Opaque:
         (tuple[str, Floats], ["a", [1, 2]], lambda x: x[1]),
         (tuple[Floats, ...], [[1, 2]], lambda x: x[0]),
         (Pair, {"rows": [1, 2], "name": "a"}, lambda x: x["rows"]),
+        (Qualified, {"rows": [1, 2]}, lambda x: x["rows"]),
         (Record, {"rows": [1, 2], "tags": []}, lambda x: x.rows),
         (Checked, {"rows": [1, 2]}, lambda x: x.rows),
         (Box[Floats], {"rows": [1, 2]}, lambda x: x.rows),
@@ -178,6 +193,18 @@ def test_a_model_keeps_its_validators_aliases_and_constraints():
     assert decode(codec, {"x": {"rows": [1]}})["x"].model_fields_set == {"rows"}
     assert "greater than 0" in refusal(codec, {"x": {"rows": [1], "topK": 0}})
     assert "no rows" in refusal(codec, {"x": {"rows": []}})
+
+
+def test_a_user_s_validator_may_make_the_tensor():
+    assert decode(codec_for(SelfMade), {"x": {"rows": [1]}})["x"].rows.tolist() == [2]
+
+
+@pytest.mark.parametrize("sent", ["text", [1]])
+def test_a_union_takes_the_branch_that_fits(sent):
+    codec = codec_for(np.ndarray | str, np.ndarray | str)
+    value = decode(codec, {"x": sent})["x"]
+    assert type(value) is (str if sent == "text" else np.ndarray)
+    assert json.loads(encode(codec, value)[1]) == sent
 
 
 def test_an_io_descriptor_works_in_plain_python():
@@ -297,6 +324,7 @@ def test_a_hint_that_cannot_be_served_is_named(hint):
         (Path, "http://127.0.0.1/a"),
         (pydantic.FilePath, __file__),
         (list[Path], ["a"]),
+        (TypeVar("P", bound=Path), "a"),
         (dict[str, Path | None], {"a": "a"}),
         (Attachment, {"path": "a"}),
         (Box[Attachment], {"rows": {"path": "a"}}),
@@ -304,6 +332,11 @@ def test_a_hint_that_cannot_be_served_is_named(hint):
 )
 def test_no_text_becomes_a_path(hint, sent):
     assert "expected a file" in refusal(codec_for(hint), {"x": sent})
+
+
+def test_a_path_that_cannot_be_an_upload_stops_start_up():
+    with pytest.raises(ConfigurationError, match="caller's text"):
+        codec_for(Cornered)
 
 
 def test_plain_json_imports_no_heavy_library():
