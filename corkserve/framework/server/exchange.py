@@ -74,6 +74,9 @@ class Endpoint:
         self.name = name
         self.path = path
         self.codec = codec
+        self.has_plain_arguments, self.has_plain_result = getattr(
+            codec, "plainness", (False, False)
+        )
         self.method = method
         self.traffic = traffic
         self.meter = meter
@@ -90,6 +93,7 @@ class Exchange(Call):
         self.endpoint = endpoint
         self.client = client
         self.headers = headers
+        self.wants_plain = endpoint.has_plain_result
         self.is_over = False
         self.request_id = traffic.last_id = traffic.last_id + 1
         traffic.in_flight += 1
@@ -107,7 +111,8 @@ class Exchange(Call):
                 raise CorkserveException(text, error_code=429)
             if b"x-priority" in headers or b"x-deadline-ms" in headers:
                 self._read_urgency()
-            endpoint.method.start(self, endpoint.codec.decode(body, headers))
+            arguments = endpoint.codec.decode(body, headers)
+            endpoint.method.start(self, arguments, endpoint.has_plain_arguments)
         except Exception as error:
             self.fail_here(error)
 

@@ -37,6 +37,15 @@ class LeanRoutes:
         # uvicorn's `date` and `server`, which it renews each second, and the same as bytes.
         self.default_headers: list[tuple[bytes, bytes]] | None = None
         self.default_lines = b""
+        # A batch's replies are all encoded, then all written. Taking turns with the kernel for
+        # each one costs a quarter of the process's time in cache misses.
+        self.unwritten: list[tuple[LeanProtocol, bytes, Body]] = []
+
+    def write_replies(self) -> None:
+        replies, self.unwritten = self.unwritten, []
+        now_s = time.monotonic()
+        for connection, head, body in replies:
+            connection.write_reply(head, body, now_s)
 
 
 class LeanProtocol(asyncio.Protocol):
@@ -101,27 +110,33 @@ class LeanProtocol(asyncio.Protocol):
 
     def respond(self, response: Response, request_id: int) -> None:
         status, content_type, body, headers = response
-        self._exchange = None
-        if self._transport.is_closing():
-            return
         routes = self._routes
-        if routes.default_headers is not self._server.default_headers:
-            routes.default_headers = self._server.default_headers
-            routes.default_lines = _lines(self._server.default_headers)
+        if not routes.unwritten:
+            self._loop.call_soon(routes.write_replies)
+            if routes.default_headers is not self._server.default_headers:
+                routes.default_headers = self._server.default_headers
+                routes.default_lines = _lines(self._server.default_headers)
         extra = _lines(headers) if headers else b""
         if self._should_close:
             extra += b"connection: close\r\n"
-        fields = _STATUS_LINES[status], routes.default_lines, content_type, len(body), request_id
-        head = _HEAD % (*fields, extra)
+        line, defaults = _STATUS_LINES[status], routes.default_lines
+        head = _HEAD % (line, defaults, content_type, len(body), request_id, extra)
+        routes.unwritten.append((self, head, body))
+
+    def write_reply(self, head: bytes, body: Body, now_s: float) -> None:
+        transport = self._transport
+        self._exchange = None
+        if transport.is_closing():
+            return
         if len(body) < _JOINED_BODY_BYTES:
-            self._transport.write(head + body)
+            transport.write(head + body)
         else:
-            self._transport.writelines((head, body))
-        self._active_s = time.monotonic()
+            transport.writelines((head, body))
+        self._active_s = now_s
         if self._should_close:
-            self._transport.close()
+            transport.close()
         elif self._unread:
-            self._loop.call_soon(self._take_next)
+            self._take_next()
 
     def _read_head(self, data: bytes) -> None:
         line_end = data.find(b"\n")
@@ -150,7 +165,8 @@ class LeanProtocol(asyncio.Protocol):
         if len(data) - body_start == length:
             body = data[body_start:]
             self._parser.feed_data(body)
-            self._begin(endpoint, body)
+            exchange = self._exchange = Exchange(endpoint, self, headers)
+            exchange.start(body)
         else:
             self._endpoint, self._missing_bytes = endpoint, length
             self._read_body(endpoint, data[body_start:])
@@ -166,11 +182,8 @@ class LeanProtocol(asyncio.Protocol):
             # Writable, so that an array can be a view of it.
             body = bytearray().join(self._chunks)
             self._endpoint, self._chunks = None, []
-            self._begin(endpoint, body)
-
-    def _begin(self, endpoint: Endpoint, body: Body) -> None:
-        exchange = self._exchange = Exchange(endpoint, self, self._headers)
-        exchange.start(body)
+            exchange = self._exchange = Exchange(endpoint, self, self._headers)
+            exchange.start(body)
 
     def _take_next(self) -> None:
         is_busy = self._exchange or self._is_write_paused or self._transport.is_closing()

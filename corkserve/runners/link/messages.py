@@ -55,6 +55,7 @@ class Call(_Record, tag=1):
     head: RequestHead | None = None
     # From a call that holds one of this worker's slots, and lends it while it waits.
     is_reentrant: bool = False
+    wants_plain: bool = False  # The result is to become JSON, so its exact types do not matter.
 
 
 class Cancel(_Record, tag=2):

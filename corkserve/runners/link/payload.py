@@ -1,6 +1,6 @@
-"""Values on a link: a pickle each, with large arrays beside it as raw buffers.
+"""Values on a link: msgpack if known to be plain, else a pickle with large arrays beside it.
 
-Each call is pickled alone, so one that cannot be read fails alone, and a retry can start again from
+Each call is packed alone, so one that cannot be read fails alone, and a retry can start again from
 the same bytes. Links join only processes of one deployment: no client's bytes are unpickled.
 """
 
@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from corkserve.runners.files import Scratch, destination
 
 Buffer = bytes | bytearray | memoryview
@@ -20,10 +22,22 @@ Payload = tuple[bytes, Sequence[Buffer]]
 # Below this size, a frame of its own costs more than a copy.
 _RAW_BUFFER_MIN_BYTES = 16 * 1024
 _PROTOCOL = 5
+PICKLE_START = b"\x80\x05"  # In msgpack, 0x80 is an empty map, and nothing can follow it.
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder().decode
 
 
-def pack(value: Any, *, copy: bool = False) -> Payload:
-    """Serialise `value`. Without `copy` the buffers are views, and must not change until sent."""
+def pack(value: Any, is_plain: bool = False, copy: bool = False) -> Payload:
+    """Serialise `value`. Without `copy` the buffers are views, and must not change until sent.
+
+    `is_plain` says that only what JSON can tell apart matters, so a tuple may arrive as a list.
+    """
+    if is_plain:
+        try:
+            return _encode(value), ()
+        except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
+            pass
     if "numpy" not in sys.modules:
         return pickle.dumps(value, _PROTOCOL), ()
     buffers: list[Buffer] = []
@@ -42,6 +56,8 @@ def pack(value: Any, *, copy: bool = False) -> Payload:
 
 def unpack(data: bytes, buffers: Sequence[Buffer], scratch: Scratch | None = None) -> Any:
     """Arrays in the result are views of `buffers`. Files in it are written to `scratch`, if any."""
+    if data[:2] != PICKLE_START:
+        return _decode(data)
     if scratch is None:
         return pickle.loads(data, buffers=buffers)
     token = destination.set(scratch)

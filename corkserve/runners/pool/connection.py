@@ -45,6 +45,7 @@ class Call:
         "router",
         "rows",
         "scratch",
+        "wants_plain",
     )
 
     def __init__(self, arrived_s: float, deadline_s: float = math.inf, priority: int = 0) -> None:
@@ -53,6 +54,7 @@ class Call:
         self.priority = priority
         self.head: RequestHead | None = None
         self.is_reentrant = False
+        self.wants_plain = False
         self.scratch: Scratch | None = None  # Where a file in the result is written.
         self.connection: Connection | None = None
         self.id = 0
@@ -115,6 +117,7 @@ class Connection(Link):
             call.priority,
             call.head,
             call.is_reentrant,
+            call.wants_plain,
         )
         self.send(message, buffers)
 

@@ -96,7 +96,7 @@ class MethodClient:
         self._batcher = Batcher(label, method.layout) if method.layout else None
         self._waiting: dict[Call, Payload] = {}  # Until any worker is ready.
 
-    def start(self, call: Call, arguments: dict[str, Any]) -> None:
+    def start(self, call: Call, arguments: dict[str, Any], is_plain: bool = False) -> None:
         """Raises, and sends nothing, if the arguments cannot be sent."""
         if self.router is not None and self._batcher is not None:
             call.rows = self._batcher.count(arguments) or 1
@@ -105,7 +105,7 @@ class MethodClient:
             if is_large and len(self._connections) > 1:
                 self._spread(call, arguments, self.router, self._batcher)
                 return
-        self._send(call, pack(arguments))
+        self._send(call, pack(arguments, is_plain))
 
     def on_linked(self, connection: Connection) -> None:
         if self.router is not None:

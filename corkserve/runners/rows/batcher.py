@@ -117,6 +117,8 @@ class Batcher:
             row = self.cut(pieces[-1], 0, 1)
             pieces = pieces + [copy.deepcopy(row) for _ in range(padding_rows)]
         merged = dict(pieces[0])
+        if self._only is not None and len(merged) == 1 and type(merged.get(self._only)) is list:
+            return {self._only: [row for piece in pieces for row in piece[self._only]]}
         names = self.batched_names(merged)
         if self._layout.lengths_parameter is not None:
             merged[self._layout.lengths_parameter] = self._true_lengths(pieces)
@@ -245,7 +247,8 @@ def _each_row(value: Any, dim: int) -> Sequence[Any]:
 def _error_among(value: Any) -> BaseException | None:
     container = find_container(type(value))
     if container is LISTS:
-        return next((row for row in value if isinstance(row, BaseException)), None)
+        if any(issubclass(kind, BaseException) for kind in set(map(type, value))):
+            return next(row for row in value if isinstance(row, BaseException))
     if container is NESTED:
         return next((e for _, part in parts(value) if (e := _error_among(part)) is not None), None)
     return None

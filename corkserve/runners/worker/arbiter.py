@@ -36,7 +36,7 @@ class Arbiter:
 
     def ahead_s(self, lane: Lane, now_s: float) -> float:
         """How long sibling methods' work will keep a new call from a slot."""
-        if self.free_slots > 0 or len(self.lanes) == 1 or not lane.takes_slot:
+        if self.free_slots > 0 or not lane.takes_slot:
             return 0.0
         siblings = (other for other in self.lanes if other is not lane and other.takes_slot)
         return sum(other.backlog_s(now_s) for other in siblings) / self._slots

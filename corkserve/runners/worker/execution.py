@@ -66,13 +66,14 @@ class Execution:
     def finish(self, run: Run, output: Any, lengths: list[int] | None) -> list[Outcome]:
         if isinstance(output, Path):
             output = FileContents(output.name, output.read_bytes())
-        return list(map(self.serialise, self.split(run, output, lengths)))
+        shares = zip(self.split(run, output, lengths), run.pieces, strict=True)
+        return [self.serialise(share, job.call.wants_plain) for share, (job, _, _) in shares]
 
-    def serialise(self, value: Any) -> Outcome:
+    def serialise(self, value: Any, is_plain: bool = False) -> Outcome:
         if isinstance(value, BaseException):
             return value
         try:
-            return pack(value, copy=True)
+            return pack(value, is_plain, True)
         except Exception as error:
             return InternalServerError(
                 f"The result of {self.name} cannot be sent out of its worker: {error}. "

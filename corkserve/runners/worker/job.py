@@ -10,7 +10,7 @@ from corkserve.dispatcher import Request
 from corkserve.runners.files import Scratch
 from corkserve.runners.link import messages
 from corkserve.runners.link.failures import to_failure
-from corkserve.runners.link.payload import Buffer, Payload, unpack
+from corkserve.runners.link.payload import PICKLE_START, Buffer, Payload, unpack
 
 if TYPE_CHECKING:
     from corkserve.runners.worker.lane import Lane
@@ -43,7 +43,7 @@ class Job(Request):
         self.lane = lane
         self.call = call
         self._buffers = buffers
-        self.scratch = Scratch()
+        self.scratch = Scratch() if call.data[:2] == PICKLE_START else None  # For its files.
         # None once a model has had them and failed: it may have changed them in place.
         self.arguments: dict[str, Any] | None = None
         self.needs_copy = False  # The model will see arrays that are views of the buffers.
@@ -85,7 +85,7 @@ class Job(Request):
         self.is_over = True
         del self.session.jobs[self.call.id]
         self.session.sessions.job_count -= 1
-        if self.run is None:  # Otherwise the model may still be reading its files.
+        if self.scratch is not None and self.run is None:  # Or the model may still be reading.
             self.scratch.remove()
         if (meter := self.lane.request_meter) is not None:
             meter.finish(status, time.monotonic() - self.arrived_s)

@@ -75,7 +75,8 @@ class Lane:
             return
         if is_reentrant:
             self._lenders.add(job)
-        ahead_s = 0.0 if is_reentrant else self.arbiter.ahead_s(self, now_s)
+        has_siblings = len(self.arbiter.lanes) > 1
+        ahead_s = self.arbiter.ahead_s(self, now_s) if has_siblings and not is_reentrant else 0.0
         refusal = self.dispatcher.submit(job, now_s, ahead_s)
         if refusal is not None:
             self._refuse(refusal)

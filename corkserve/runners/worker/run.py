@@ -83,7 +83,7 @@ class Run:
     def remove_files(self) -> None:
         self.scratch.remove()
         for job, _, _ in self.pieces:
-            if job.is_over:
+            if job.scratch is not None and job.is_over:
                 job.scratch.remove()
 
     def cancel(self) -> None:
