@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import binascii
 import re
-from urllib.parse import unquote_to_bytes
 
 from corkserve.framework.codecs.base import Body
 from corkserve.framework.codecs.uploads import Upload, read_disposition
@@ -12,6 +12,7 @@ from corkserve.framework.codecs.uploads import Upload, read_disposition
 Form = dict[str, list[Upload]]
 
 _BOUNDARY = re.compile(rb';\s*boundary\s*=\s*(?:"([^"]{1,200})"|([^\s;"]{1,200}))', re.IGNORECASE)
+_STRAY_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
 
 
 def read_urlencoded(body: Body, max_parts: int) -> Form:
@@ -20,9 +21,15 @@ def read_urlencoded(body: Body, max_parts: int) -> Form:
     form: Form = {}
     for pair in filter(None, bytes(body).replace(b"+", b" ").split(b"&")):
         name, _, value = pair.partition(b"=")
-        key = unquote_to_bytes(name).decode(errors="replace")
-        form.setdefault(key, []).append(Upload(unquote_to_bytes(value)))
+        key = _unquote(name).decode(errors="replace")
+        form.setdefault(key, []).append(Upload(_unquote(value)))
     return form
+
+
+def _unquote(text: bytes) -> bytes:
+    """Quoted-printable has the same escapes, and its decoder is many times faster than urllib's."""
+    escaped = _STRAY_PERCENT.sub(b"%25", text).replace(b"=", b"%3D")
+    return binascii.a2b_qp(escaped.replace(b"%", b"="))
 
 
 def read_multipart(body: Body, content_type: bytes, max_parts: int) -> Form:

@@ -13,6 +13,7 @@ from corkserve.framework.codecs.encoder import Encoder
 from corkserve.framework.codecs.errors import error_response
 from corkserve.framework.codecs.hints import wire_types
 from corkserve.framework.codecs.limits import BodyLimits
+from corkserve.framework.codecs.plainness import plainness
 from corkserve.framework.codecs.schemas import (
     Schema,
     for_clients,
@@ -37,6 +38,7 @@ class TypedCodec:
         self._signature = signature
         self._decoder = Decoder(signature, limits or BodyLimits())
         self._encoder = Encoder(signature)
+        self.plainness = plainness(signature)
         # Bound here and not wrapped, to save a call on every request.
         self.decode = self._decoder.decode
         self.encode = self._encoder.encode

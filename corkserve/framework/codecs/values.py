@@ -105,9 +105,9 @@ def read_msgpack(body: Body, max_nesting: int = DEEPEST_NESTING) -> Any:
 def check_nesting(value: Any, max_nesting: int) -> None:
     level = [value]
     for _ in range(min(max_nesting, DEEPEST_NESTING) + 1):
-        containers = [item for item in level if type(item) in (list, dict)]
-        if not containers:
+        if {list, dict}.isdisjoint(map(type, level)):
             return
+        containers = [item for item in level if type(item) in (list, dict)]
         level = list(chain.from_iterable(c.values() if type(c) is dict else c for c in containers))
     raise _too_deep(max_nesting)
 

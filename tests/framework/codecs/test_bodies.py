@@ -1,7 +1,9 @@
 """Content types, encodings, forms, root inputs, tables and streams."""
 
 import json
+import random
 from typing import Annotated, Any, Literal
+from urllib.parse import unquote_plus
 
 import numpy as np
 import pandas as pd
@@ -139,6 +141,14 @@ def test_what_is_not_a_tensor_takes_the_next_choice():
 )
 def test_forms(hint, form, expected):
     assert decode(codec_for(hint), form.encode(), FORM) == {"x": expected}
+
+
+def test_form_escapes_are_read_as_urllib_reads_them():
+    codec, chance = codec_for(str), random.Random(0)
+    pieces = ["%", "%41", "%c3%A9", "=", "=41", "+", "_", "\r\n", "\n", "\t", "g", "2"]
+    for _ in range(500):
+        text = "".join(chance.choices(pieces, k=5))
+        assert decode(codec, f"x={text}".encode(), FORM) == {"x": unquote_plus(text)}
 
 
 @pytest.mark.parametrize(
