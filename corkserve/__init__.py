@@ -11,20 +11,44 @@ if TYPE_CHECKING:
     from pydantic import Field as Field
 
     from corkserve import exceptions as exceptions
+    from corkserve import images as images
+    from corkserve import io as io
+    from corkserve import legacy as legacy
+    from corkserve import metrics as metrics
+    from corkserve import models as models
+    from corkserve import onnx as onnx
+    from corkserve import picklable_model as picklable_model
+    from corkserve import pytorch as pytorch
+    from corkserve import sklearn as sklearn
+    from corkserve import torchscript as torchscript
     from corkserve import validators as validators
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
     from corkserve.dispatcher import CorkDispatcher as CorkDispatcher
     from corkserve.framework.clients import AsyncHTTPClient as AsyncHTTPClient
     from corkserve.framework.clients import SyncHTTPClient as SyncHTTPClient
     from corkserve.framework.codecs.descriptor import IODescriptor as IODescriptor
+    from corkserve.framework.context import Context as Context
+    from corkserve.framework.context import Cookie as Cookie
+    from corkserve.framework.context import get_current_service as get_current_service
+    from corkserve.framework.context import server_context as server_context
     from corkserve.framework.services.api import api as api
+    from corkserve.framework.services.api import task as task
     from corkserve.framework.services.dependencies import depends as depends
     from corkserve.framework.services.hooks import on_deployment as on_deployment
     from corkserve.framework.services.hooks import on_shutdown as on_shutdown
     from corkserve.framework.services.hooks import on_startup as on_startup
     from corkserve.framework.services.markers import Batched as Batched
     from corkserve.framework.services.markers import Lengths as Lengths
+    from corkserve.framework.services.mounting import asgi_app as asgi_app
+    from corkserve.framework.services.mounting import mount_asgi_app as mount_asgi_app
     from corkserve.framework.services.service import service as service
+    from corkserve.framework.unsupported import importing as importing
+    from corkserve.legacy import Runnable as Runnable
+    from corkserve.legacy import Runner as Runner
+    from corkserve.legacy import Service as Service
+    from corkserve.legacy import runner_service as runner_service
+    from corkserve.models import Model as Model
+    from corkserve.models import Tag as Tag
     from corkserve.runners.rows.batcher import END_OF_STREAM as END_OF_STREAM
     from corkserve.runners.rows.containers import BatchContainer as BatchContainer
     from corkserve.runners.rows.containers import register_container as register_container
@@ -33,15 +57,23 @@ if TYPE_CHECKING:
 # Every public name, by the module that has it. Each is imported on first use, so that a process
 # pays only for what it needs.
 _EXPORTS = {
-    "corkserve": ("exceptions", "validators"),
+    "corkserve": (
+        *("exceptions", "images", "io", "legacy", "metrics", "models", "validators"),
+        *("onnx", "picklable_model", "pytorch", "sklearn", "torchscript"),
+    ),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),
     "corkserve.framework.clients": ("AsyncHTTPClient", "SyncHTTPClient"),
     "corkserve.framework.codecs.descriptor": ("IODescriptor",),
-    "corkserve.framework.services.api": ("api",),
+    "corkserve.framework.context": ("Context", "Cookie", "get_current_service", "server_context"),
+    "corkserve.framework.services.api": ("api", "task"),
     "corkserve.framework.services.dependencies": ("depends",),
     "corkserve.framework.services.hooks": ("on_deployment", "on_shutdown", "on_startup"),
     "corkserve.framework.services.markers": ("Batched", "Lengths"),
+    "corkserve.framework.services.mounting": ("asgi_app", "mount_asgi_app"),
     "corkserve.framework.services.service": ("service",),
+    "corkserve.framework.unsupported": ("importing",),
+    "corkserve.legacy": ("Runnable", "Runner", "Service", "runner_service"),
+    "corkserve.models": ("Model", "Tag"),
     "corkserve.runners.rows.batcher": ("END_OF_STREAM",),
     "corkserve.runners.rows.containers": ("BatchContainer", "register_container"),
     "corkserve.runners.worker.downstream": ("call_options",),
@@ -54,6 +86,10 @@ if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
+            from corkserve.framework.unsupported import stand_in
+
+            if (value := stand_in(name)) is not None:
+                return value
             raise AttributeError(f"module 'corkserve' has no attribute {name!r}")
         if _HOMES[name] == __name__:
             return importlib.import_module(f"{__name__}.{name}")

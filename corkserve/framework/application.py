@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from corkserve.configuration.declared import Declared
+from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs.base import Codec
+from corkserve.framework.web import Middleware, Mount
+from corkserve.observability.meters import SERVICE_NAMESPACE
 from corkserve.runners.description import RunnerDescription, callers_first
+
+_BUILT_IN_PATHS = ("/livez", "/healthz", "/readyz", "/metrics", "/docs.json", "/schema.json")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,52 @@ class Application:
     description: str | None = None
     on_deployment: Sequence[Callable[[], Any]] = ()  # Run once, before any worker starts.
     notices: Sequence[str] = ()
+    mounts: Sequence[Mount] = ()  # The entry runner must have been given them: `with_mounts`.
+    middleware: Sequence[Middleware] = ()
+    metrics_namespace: str = SERVICE_NAMESPACE  # Unless the configuration names one.
+    names_runner: bool = True  # Whether request series have a `runner_name` label.
+    has_schema: bool = True  # Whether /schema.json is served.
+    # For the workers of each runner: variables and their defaults. None: it must be set already.
+    variables: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
+    path_prefix: str = ""  # The server's own routes are served under it, as well as at the root.
+    # Paths that BentoML would serve, and what their callers are told here, with a 501.
+    unsupported_paths: Mapping[str, str] = field(default_factory=dict)
+
+    def check_routes(self) -> None:
+        """Not on creation: the routes of a service that only others call are never served."""
+        if not (self.routes or self.mounts):
+            raise ConfigurationError(
+                f"{self.entry.name} has nothing to serve. Give it an API method, or mount an app."
+            )
+        owners = {self.path_prefix + path: "corkserve itself" for path in _BUILT_IN_PATHS}
+        for route in self.routes:
+            name = f"{self.entry.name}.{route.method}"
+            if route.path in owners:
+                raise ConfigurationError(
+                    f"{name} has the route {route.path}, and so does {owners[route.path]}. "
+                    "Give it another with route=."
+                )
+            if not route.path.isprintable() or set(route.path) & set("{}?#"):
+                raise ConfigurationError(
+                    f"The route of {name}, {route.path!r}, must be a fixed path. For parameters "
+                    "in the path or the query, mount a FastAPI app."
+                )
+            owners[route.path] = name
+
+    def environment(self, runner_name: str) -> dict[str, str]:
+        """What a runner's processes need beside this one's variables, which win."""
+        wanted = {**self.variables.get(self.entry.name, {}), **self.variables.get(runner_name, {})}
+        added = {}
+        for name, default in wanted.items():
+            if name in os.environ:
+                continue
+            if default is None:
+                raise ConfigurationError(
+                    f"The environment variable {name} is in a service's envs, but is not set. "
+                    "Set it, or give it a value there."
+                )
+            added[name] = default
+        return added
 
     @property
     def runners(self) -> list[RunnerDescription]:

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.applications import Starlette
 from starlette.routing import Route as StarletteRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corkserve.framework.application import Application, Route
+from corkserve.framework.mounts import TUNNEL
 from corkserve.framework.server.access_log import AccessLog
 from corkserve.framework.server.asgi import InferenceApp, address_of, request_id_header
 from corkserve.framework.server.exchange import Endpoint, Traffic
 from corkserve.framework.server.pages import Pages
+from corkserve.framework.server.tunnel import Destination, Tunnel
 from corkserve.observability.ledger import Ledger
-from corkserve.observability.meters import SERVICE_NAMESPACE, RequestMeter, identity_labels
+from corkserve.observability.meters import CLIENT_LEFT, RequestMeter, identity_labels
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.pool.pool import WorkerPool
 
 # Every other path has this one label, so that clients cannot make series.
 _UNMATCHED = "unmatched"
+# A key of the scope, whose value notes that a request got past the middleware.
+_ARRIVALS = "corkserve.arrivals"
 
 
 class ApiServer:
     def __init__(self, application: Application, index: int, deployment: Deployment) -> None:
+        application.check_routes()
         self._application = application
         self._settings = settings = deployment.settings.server
         self._ledger = Ledger(deployment.metrics_folder)
@@ -43,7 +49,12 @@ class ApiServer:
         posts = [
             StarletteRoute(path, app, methods=["POST"]) for path, app in self._inference.items()
         ]
-        self._general = Starlette(routes=[*pages, *posts], lifespan=self._lifespan)
+        self._general = Starlette(routes=[*pages, *posts], lifespan=lambda _: self.linked())
+        self._tunnel = None
+        if application.mounts:
+            method = self.pools[application.entry.name].methods[TUNNEL]
+            limit = settings.max_request_bytes
+            self._tunnel = Tunnel(application.mounts, method, self._traffic, limit)
         self.asgi = self._with_middleware(self._dispatch)
 
     @property
@@ -72,8 +83,8 @@ class ApiServer:
         if metrics.enabled and endpoint not in self._meters:
             self._meters[endpoint] = RequestMeter(
                 self._ledger,
-                metrics.namespace or SERVICE_NAMESPACE,
-                identity_labels(name, name),
+                metrics.namespace or self._application.metrics_namespace,
+                identity_labels(name, name if self._application.names_runner else None),
                 endpoint,
                 metrics.duration_buckets_s,
                 expected_statuses=expected_statuses,
@@ -81,8 +92,10 @@ class ApiServer:
         return self._meters.get(endpoint)
 
     def _with_middleware(self, app: ASGIApp) -> ASGIApp:
+        for wrap, options in reversed(self._application.middleware):
+            app = wrap(app, **options)
         cors = self._settings.http.cors
-        if cors.enabled:
+        if cors.enabled:  # Outermost, since a preflight has no credentials to show to the others.
             from starlette.middleware.cors import CORSMiddleware
 
             given = {
@@ -91,10 +104,10 @@ class ApiServer:
                 if key != "enabled" and value is not None
             }
             app = CORSMiddleware(app, **given)
-        return app
+        return app if app == self._dispatch else functools.partial(self._enter_middleware, app)
 
     @contextlib.asynccontextmanager
-    async def _lifespan(self, _app: Starlette) -> AsyncIterator[None]:
+    async def linked(self) -> AsyncIterator[None]:
         for pool in self.pools.values():
             pool.open()
         try:
@@ -104,45 +117,109 @@ class ApiServer:
                 await pool.close()
             self._ledger.close()
 
-    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _enter_middleware(
+        self, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """Count and log the requests that middleware answers by itself."""
+        scope["app"] = self._general
         if scope["type"] != "http":
+            await app(scope, receive, send)
+            return
+        arrivals: list[bool] = []
+        scope[_ARRIVALS] = arrivals
+        path, reply = _path_of(scope), _Reply(send)
+        try:
+            await app(scope, receive, reply.send)
+            reply.status = reply.status or CLIENT_LEFT
+        finally:
+            if not arrivals:
+                meter = self._begin(self._label(path, self._destination(scope, path)))
+                self._finish(meter, scope, path, reply, self._new_id())
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
             await self._general(scope, receive, send)
             return
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if scope["method"] == "POST" and path in self._inference:
+        path = _path_of(scope)
+        scope.get(_ARRIVALS, []).append(True)
+        if scope.get("method") == "POST" and path in self._inference:
             await self._inference[path](scope, receive, send)
-        else:
-            await self._observe(path, scope, receive, send)
+            return
+        serve: Callable[[Receive, Send], Awaitable[None]] = functools.partial(self._general, scope)
+        if (destination := self._destination(scope, path)) and self._tunnel:
+            serve = functools.partial(self._tunnel, destination)
+        if scope["type"] == "websocket":
+            await serve(receive, send)
+            return
+        request_id = self._new_id()
+        reply = _Reply(send, request_id_header(request_id))
+        meter = self._begin(self._label(path, destination))
+        try:
+            await serve(receive, reply.send)
+            reply.status = reply.status or CLIENT_LEFT
+        finally:
+            self._finish(meter, scope, path, reply, request_id)
 
-    async def _observe(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
-        """Serve a request that is not for inference, and count and log it like one."""
-        traffic, started_s = self._traffic, time.monotonic()
-        request_id = traffic.last_id = traffic.last_id + 1
-        label = path if path in self._page_paths else _UNMATCHED
-        meter = None if path == "/metrics" else self._meter(label)
-        status, content_type, body_bytes = 500, b"", 0
+    def _destination(self, scope: Scope, path: str) -> Destination | None:
+        """The server's own routes come first, but an app that has a front page may show it."""
+        is_own_path = scope["type"] == "http" and path in self._page_paths
+        is_own = is_own_path and not path.endswith("/") and path not in self._inference
+        if self._tunnel is None or is_own:
+            return None
+        found = self._tunnel.find(scope, path)
+        return None if is_own_path and found and not found.is_claimed else found
 
-        async def note(message: Message) -> None:
-            nonlocal status, content_type, body_bytes
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), request_id_header(request_id)]
-                status = message["status"]
-                content_type = dict(message["headers"]).get(b"content-type", b"")
-            body_bytes += len(message.get("body", b""))
-            await send(message)
+    def _label(self, path: str, destination: Destination | None) -> str:
+        if destination is not None:
+            return destination.label
+        return path if path in self._page_paths else _UNMATCHED
 
+    def _new_id(self) -> int:
+        self._traffic.last_id += 1
+        return self._traffic.last_id
+
+    def _begin(self, label: str) -> RequestMeter | None:
+        is_scrape = label.removeprefix(self._application.path_prefix) == "/metrics"
+        meter = None if is_scrape else self._meter(label)
         if meter is not None:
             meter.in_progress[0] += 1
-        try:
-            await self._general(scope, receive, note)
-        finally:
-            duration_s = time.monotonic() - started_s
-            if meter is not None:
-                meter.finish(status, duration_s)
-            if traffic.access_log is not None and traffic.access_log.covers(path):
-                traffic.access_log.add(
-                    (address_of(scope), scope["method"], path, dict(scope["headers"])),
-                    (status, content_type, body_bytes),
-                    duration_s,
-                    request_id,
-                )
+        return meter
+
+    def _finish(
+        self, meter: RequestMeter | None, scope: Scope, path: str, reply: _Reply, request_id: int
+    ) -> None:
+        """Count and log a request that was not for inference like one that was."""
+        status, duration_s = reply.status or 500, time.monotonic() - reply.started_s
+        if meter is not None:
+            meter.finish(status, duration_s)
+        access_log = self._traffic.access_log
+        if access_log is not None and access_log.covers(path):
+            access_log.add(
+                (address_of(scope), scope["method"], path, dict(scope["headers"])),
+                (status, reply.content_type, reply.body_bytes),
+                duration_s,
+                request_id,
+            )
+
+
+class _Reply:
+    """Watches a response go by, and adds `headers` to it."""
+
+    def __init__(self, send: Send, *headers: tuple[bytes, bytes]) -> None:
+        self.started_s = time.monotonic()
+        self.status, self.content_type, self.body_bytes = 0, b"", 0
+        self._send = send
+        self._headers = headers
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message.get("headers", ()), *self._headers]
+            self.status = message["status"]
+            self.content_type = dict(message["headers"]).get(b"content-type", b"")
+        self.body_bytes += len(message.get("body", b""))
+        await self._send(message)
+
+
+def _path_of(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))

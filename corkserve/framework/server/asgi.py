@@ -9,14 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from corkserve.exceptions import InvalidArgument
 from corkserve.framework.codecs.base import Body, Headers, Response
+from corkserve.framework.scopes import portable_scope
 from corkserve.framework.server.exchange import Endpoint, Exchange, with_head
 from corkserve.runners.link.messages import RequestHead, ResponseHead
 
-# The parts of a scope that describe the request, and so mean something in another process.
-_PORTABLE_KEYS = (
-    *("type", "http_version", "method", "scheme", "path", "raw_path", "root_path"),
-    *("query_string", "headers", "client", "server", "subprotocols"),
-)
 _BODILESS_STATUSES = (204, 304)
 
 
@@ -152,10 +148,6 @@ async def read_body(receive: Receive, headers: Headers, max_bytes: int) -> Body:
         "request, or raise that limit.",
         error_code=413,
     )
-
-
-def portable_scope(scope: Scope) -> dict[str, Any]:
-    return {key: scope[key] for key in _PORTABLE_KEYS if key in scope}
 
 
 def address_of(scope: Scope) -> str:

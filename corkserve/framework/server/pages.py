@@ -12,11 +12,14 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 
 from corkserve.framework.application import Application
+from corkserve.framework.server.health import Health
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.pool.pool import WorkerPool
 
 if TYPE_CHECKING:
     from corkserve.framework.apidocs import RouteDoc
+
+_TASK_METHODS = ("GET", "POST", "PUT")
 
 
 class Pages:
@@ -29,40 +32,42 @@ class Pages:
     ) -> None:
         self._application = application
         self._deployment = deployment
-        self._pools = pools
+        self._health = Health(deployment, pools)
         self._codecs = codecs
 
     def routes(self) -> list[Route]:
-        routes = [
-            Route("/livez", self._livez),
-            Route("/healthz", self._livez),
-            Route("/readyz", self._readyz),
-            Route("/schema.json", self._schema),
-            Route("/docs.json", self._openapi),
-            Route("/", self._page),
-        ]
+        application = self._application
+        pages = {
+            "/livez": self._livez,
+            "/healthz": self._livez,
+            "/readyz": self._readyz,
+            "/docs.json": self._openapi,
+            "/": self._page,
+        }
+        if application.has_schema:
+            pages["/schema.json"] = self._schema
         if self._deployment.settings.server.metrics.enabled:
-            routes.append(Route("/metrics", self._metrics))
+            pages["/metrics"] = self._metrics
+        prefixes = dict.fromkeys(("", application.path_prefix))
+        routes = [Route(prefix + path, page) for prefix in prefixes for path, page in pages.items()]
+        for path, text in application.unsupported_paths.items():
+            routes.append(Route(path, functools.partial(_refuse, text), methods=_TASK_METHODS))
         return routes
 
     async def _livez(self, _request: Request) -> Response:
-        return PlainTextResponse("\n")
+        return _verdict(await self._health.why_not_alive())
 
     async def _readyz(self, _request: Request) -> Response:
-        asks_all = self._deployment.settings.server.runner_probe.enabled
-        for name, pool in self._pools.items():
-            if not pool.connections and (asks_all or name == self._deployment.name):
-                return PlainTextResponse(f"{name} has no worker that is ready.\n", 503)
-        return PlainTextResponse("\n")
+        return _verdict(await self._health.why_not_ready())
 
     async def _metrics(self, _request: Request) -> Response:
-        return await asyncio.to_thread(self._render_metrics)
+        text, content_type = await asyncio.to_thread(self._render_metrics)
+        return Response(await self._health.edit_metrics(text), media_type=content_type)
 
-    def _render_metrics(self) -> Response:
+    def _render_metrics(self) -> tuple[str, str]:
         from corkserve.observability import exposition
 
-        text = exposition.render_metrics(self._deployment.metrics_folder)
-        return Response(text, media_type=exposition.CONTENT_TYPE)
+        return exposition.render_metrics(self._deployment.metrics_folder), exposition.CONTENT_TYPE
 
     async def _schema(self, _request: Request) -> Response:
         from corkserve.framework.apidocs import service_schema
@@ -95,3 +100,11 @@ class Pages:
             for route in self._application.routes
         ]
         return entry.name, self._application.description, docs
+
+
+async def _refuse(text: str, _request: Request) -> Response:
+    return JSONResponse({"error": text}, 501)
+
+
+def _verdict(problem: str | None) -> Response:
+    return PlainTextResponse(f"{problem or ''}\n", 503 if problem else 200)

@@ -74,6 +74,15 @@ def api(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
     return cast(F, method)
 
 
+def task(function: Any = None, /, **options: Any) -> Any:
+    """BentoML's `@task`. The method is served like any other, but there is no queue for it."""
+    if function is None:
+        return functools.partial(task, **options)
+    method = api(**options)(function)
+    method.is_task = True
+    return method
+
+
 _NOT_METHODS = (staticmethod, classmethod)
 _ROW_KEYS = ("length", "pad_value", "pad_dim", "trim_dim")
 _BATCHING_KEYS = (

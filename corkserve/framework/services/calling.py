@@ -92,6 +92,8 @@ def caller(method: ApiMethod, channel: Channel, is_async: bool) -> Callable[...,
         named = method.arguments(args, kwargs)
         if not isinstance(channel, LocalChannel):  # The callee makes a context of its own.
             named.pop(method.inspection.context_parameter or "", None)
+            for parameter, coerce in method.coercers:
+                named[parameter] = coerce(named[parameter])
         return named
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -123,14 +125,24 @@ def own_method(method: ApiMethod, instance: Any, is_async: bool | None = None) -
 
 
 def _own_channel(method: ApiMethod, instance: Any, is_async: bool) -> Channel | None:
-    if is_async == method.is_async and not method.batchable:
-        return None  # Nothing to merge, and a sync caller already holds a slot.
     worker, run = current_worker(), current_run.get()
+    if is_async == method.is_async and not method.batchable:  # There is nothing to merge.
+        has_slot = is_async or run is None or run.can_lend_slot
+        if has_slot or _is_on_event_loop():  # The loop must not stand still in a queue.
+            return None
     if worker is None or worker.instance is not instance or not worker.is_serving:
         return None
     is_overridden = inspect.getattr_static(type(instance), method.name, None) is not method
     is_recursive = run is not None and run.lane.method.name == method.name
     return None if is_overridden or is_recursive else worker.downstream(worker.runner.name)
+
+
+def _is_on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 class Methods:
@@ -145,6 +157,9 @@ class Methods:
     ) -> None:
         self.__parts = service_name, methods, make
         self.__is_async = is_async  # None: as each method is written.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("__call__")(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_Methods__"):  # Asked of a bare object by `copy` and `pickle`.

@@ -6,20 +6,27 @@ import functools
 import inspect
 import operator
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from corkserve.exceptions import ConfigurationError
+from corkserve.exceptions import ConfigurationError, UnsupportedFeature
+from corkserve.framework import probes
 from corkserve.framework.application import Application, Route
 from corkserve.framework.codecs.base import Codec
+from corkserve.framework.services import packaging
 from corkserve.framework.services.dependencies import Dependency
 from corkserve.framework.services.hooks import hook_names
 from corkserve.framework.services.method import ApiMethod
+from corkserve.framework.services.mounting import PENDING_MOUNTS, supply_self
+from corkserve.framework.web import WebParts, clean_prefix
 from corkserve.runners.description import RunnerDescription
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 T = TypeVar("T")
 
 
-class ServiceDefinition:
+class ServiceDefinition(WebParts):
     def __init__(
         self,
         cls: type,
@@ -27,17 +34,25 @@ class ServiceDefinition:
         name: str | None = None,
         description: str | None = None,
         path_prefix: str | None = None,
+        envs: Any = None,
         **config: Any,
     ) -> None:
+        super().__init__()
         self.inner = cls
         self.name = cls.__name__ if name is None else name
-        self.config = config
-        self._description = description or (cls.__doc__ and inspect.cleandoc(cls.__doc__))
-        self._prefix = "/".join(["", *filter(None, (path_prefix or "").split("/"))])
-        self._runner: RunnerDescription | None = None
         if not (isinstance(self.name, str) and self.name.isprintable() and self.name.strip()):
             raise ConfigurationError(f"The name of {cls.__name__} must be one line of text.")
+        if config.pop("service_class", None) is not None:
+            raise UnsupportedFeature(f"BentoML's service_class, on {self.name}, is not supported.")
+        self._unused = [key for key in packaging.UNUSED_ARGUMENTS if config.pop(key, None)]
+        self._unused += ["__command__"] * hasattr(cls, "__command__")
+        self.config = config
+        self._description = description or (cls.__doc__ and inspect.cleandoc(cls.__doc__))
+        self._prefix = clean_prefix(path_prefix or "")
+        self._variables = packaging.read_envs(self.name, envs or ())
         self._check_constructor()
+        for mount in getattr(cls, PENDING_MOUNTS, ()):
+            self.mount_asgi_app(*mount)
 
     @property
     def apis(self) -> dict[str, ApiMethod]:
@@ -46,6 +61,15 @@ class ServiceDefinition:
     @property
     def dependencies(self) -> dict[str, Dependency]:
         return self._members(Dependency)
+
+    def mount_asgi_app(self, app: Any, path: str = "/", name: str | None = None) -> None:
+        super().mount_asgi_app(app, f"{self._prefix}/{path}", name)
+
+    def to_asgi(self, is_main: bool = True) -> ASGIApp:
+        """The whole server as an app for a test client, whose lifespan starts the services."""
+        from corkserve.framework.in_process import InProcessApp
+
+        return InProcessApp(self.application())
 
     def application(self) -> Application:
         entry = self.runner()
@@ -59,33 +83,87 @@ class ServiceDefinition:
             )
             for name, method in self.apis.items()
         ]
+        services = list(dict.fromkeys(self._with_dependencies()))
         hooks = [
             getattr(each.inner, name)
-            for each in dict.fromkeys(self._with_dependencies())
+            for each in services
             for name in hook_names(each.inner, "deployment")
         ]
-        return Application(entry, routes, self._description, hooks)
+        notices = packaging.notices(
+            (f"{key} of {each.name}" for each in services for key in each._unused),
+            (m.label for each in services for m in each.apis.values() if m.is_task),
+        )
+        return Application(
+            entry,
+            routes,
+            self._description,
+            hooks,
+            notices,
+            mounts=self.mounts,
+            middleware=self.middleware,
+            variables={each.name: each._variables for each in services},
+            path_prefix=self._prefix,
+            unsupported_paths={
+                f"{route.path}/{action}": packaging.no_task_queue(route.path)
+                for route in routes
+                if self.apis[route.method].is_task
+                for action in packaging.TASK_ACTIONS
+            },
+        )
 
-    def runner(self, callers: tuple[ServiceDefinition, ...] = ()) -> RunnerDescription:
+    def runner(
+        self,
+        callers: tuple[ServiceDefinition, ...] = (),
+        described: dict[ServiceDefinition, RunnerDescription] | None = None,
+    ) -> RunnerDescription:
+        """`described` makes a service that several others depend on one runner."""
         if self in callers:
             cycle = " -> ".join(each.name for each in (*callers[callers.index(self) :], self))
             raise ConfigurationError(
                 f"Services depend on each other in a cycle: {cycle}. Remove one depends()."
             )
-        if self._runner is None:
-            self._runner = RunnerDescription(
-                self.name,
-                self.inner,
-                {name: m.describe(self._prefix + m.route) for name, m in self.apis.items()},
-                self.config,
-                dependencies=[each.runner((*callers, self)) for each in self._direct()],
-                on_startup=[*map(operator.methodcaller, hook_names(self.inner, "startup"))],
-                on_shutdown=[*map(operator.methodcaller, hook_names(self.inner, "shutdown"))],
+        described = {} if described is None else described
+        if self not in described:
+            below = [each.runner((*callers, self), described) for each in self._direct()]
+            described[self] = self._describe(below)
+        return described[self]
+
+    def _describe(self, dependencies: list[RunnerDescription]) -> RunnerDescription:
+        if {"cmd", "__command__"} & set(self._unused) and not (self.apis or self.mounts):
+            raise UnsupportedFeature(
+                f"{self.name} is only a proxy for its cmd, and corkserve does not run those. "
+                "Start that server yourself."
             )
-        return self._runner
+        runner = RunnerDescription(
+            self.name,
+            self.inner,
+            {name: m.describe(self._prefix + m.route) for name, m in self.apis.items()},
+            self.config,
+            dependencies=dependencies,
+            on_startup=[*map(operator.methodcaller, hook_names(self.inner, "startup"))],
+            on_shutdown=[*map(operator.methodcaller, hook_names(self.inner, "shutdown"))],
+        )
+        if self.mounts:
+            from corkserve.framework.mounts import with_mounts
+
+            for mount in self.mounts:
+                supply_self(self.inner, mount.app)
+            runner = with_mounts(runner, self.mounts)
+        return probes.with_probes(runner, self._probe_hooks())
+
+    def _probe_hooks(self) -> dict[str, probes.Hook]:
+        names = probes.IS_READY, probes.IS_ALIVE, probes.METRICS
+        hooks = {name: getattr(self.inner, name) for name in names if hasattr(self.inner, name)}
+        remotes = [each for each in self.dependencies.values() if each.url]
+
+        async def are_remotes_ready(_instance: Any) -> bool:
+            return all([await each.remote.is_ready() for each in remotes])
+
+        return hooks | ({probes.ARE_REMOTES_READY: are_remotes_ready} if remotes else {})
 
     def _direct(self) -> list[ServiceDefinition]:
-        return list(dict.fromkeys(each.on.__corkserve__ for each in self.dependencies.values()))
+        local = (each for each in self.dependencies.values() if each.url is None)
+        return list(dict.fromkeys(each.on.__corkserve__ for each in local))
 
     def _with_dependencies(self) -> Iterator[ServiceDefinition]:
         for each in self._direct():

@@ -2,34 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar, cast
+import functools
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from corkserve.exceptions import ConfigurationError
+from corkserve.exceptions import ConfigurationError, UnsupportedFeature
+
+if TYPE_CHECKING:
+    from corkserve.framework.services.remote import Remote
 
 T = TypeVar("T")
 
+_REMOTE_TIMEOUT_S = 60.0  # The default of `traffic.timeout`.
 
-def depends(on: type[T]) -> T:
+
+@overload
+def depends(on: type[T], *, url: str | None = None) -> T: ...
+@overload
+def depends(*, url: str) -> Any: ...
+def depends(
+    on: Any = None, *, url: str | None = None, deployment: Any = None, cluster: Any = None
+) -> Any:
     """Declare, as a class attribute, another service that this one calls.
 
     In a server the other service runs in workers of its own. Outside one it is a plain instance.
+    With `url` it is a server that runs already, and nothing is started.
     """
-    return cast(T, Dependency(on))
+    if deployment is not None or cluster is not None:
+        raise UnsupportedFeature(
+            "depends(deployment=..., cluster=...) needs BentoCloud. Give the deployment's url=."
+        )
+    return Dependency(on, url)
 
 
 class Dependency:
-    def __init__(self, on: Any) -> None:
-        if getattr(on, "__corkserve__", None) is None:
+    def __init__(self, on: Any, url: str | None) -> None:
+        if (on is not None or not url) and getattr(on, "__corkserve__", None) is None:
             raise ConfigurationError(
-                f"depends() needs a class with @corkserve.service, not {on!r}."
+                f"depends() needs a class with @corkserve.service, or a url=, not {on!r}."
             )
         self.on = on
+        self.url = url or None
         self._attribute: str | None = None
 
     @property
     def __corkserve__(self) -> Any:
         """So that `module:Service.dependency` can be served."""
-        return self.on.__corkserve__
+        return getattr(self.on, "__corkserve__", None)
+
+    @functools.cached_property
+    def remote(self) -> Remote:
+        from corkserve.framework.services.remote import Remote
+
+        assert self.url is not None
+        config = self.__corkserve__.config if self.on else {}
+        timeout_s = float((config.get("traffic") or {}).get("timeout") or _REMOTE_TIMEOUT_S)
+        return Remote(self.url, timeout_s * 1.01)  # Time for its own 504 to arrive.
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -38,14 +65,23 @@ class Dependency:
         if instance is None:
             return self
         # Kept on the instance, where a test can also put a stand-in.
-        return vars(instance).setdefault(self._attribute or f"_{id(self)}", self._connect())
+        kept, key = vars(instance), self._attribute or f"_{id(self)}"
+        return kept[key] if key in kept else kept.setdefault(key, self._connect())
 
     def _connect(self) -> Any:
-        from corkserve.framework.services.calling import Methods, caller
+        from corkserve.framework.services.calling import Channel, Methods, caller
         from corkserve.runners.worker.worker import current_worker
 
-        definition, worker = self.on.__corkserve__, current_worker()
-        channel = worker.downstream(definition.name) if worker else None
+        definition, worker = self.__corkserve__, current_worker()
+        channel: Channel | None
+        if self.url is None:
+            channel = worker.downstream(definition.name) if worker else None
+        else:
+            from corkserve.framework.services.remote import RemoteChannel, UntypedMethods
+
+            if definition is None:
+                return UntypedMethods(self.remote)
+            channel = RemoteChannel(self.remote, definition.apis)
         if channel is None:
             return self.on()
         return Methods(

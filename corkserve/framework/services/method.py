@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corkserve.exceptions import ConfigurationError
+from corkserve.framework.services.coercion import Coerce, coercer
 from corkserve.framework.services.inspection import Inspection, default_of, inspect_method
 from corkserve.framework.services.layout import RowOptions, row_layout
 from corkserve.framework.signature import EMPTY
@@ -41,6 +42,7 @@ class ApiMethod:
         is_async_stream = any(map(inspect.isasyncgenfunction, layers))
         self.is_stream = is_async_stream or any(map(inspect.isgeneratorfunction, layers))
         self.is_async = is_async_stream or any(map(inspect.iscoroutinefunction, layers))
+        self.is_task = False
         self._route = route
         self._specs = input_spec, output_spec
         self._rows = rows
@@ -76,6 +78,15 @@ class ApiMethod:
         if self.inspection.lengths_parameter is not None:
             raise ConfigurationError(f"{self.label} takes corkserve.Lengths but is not batchable.")
         return None
+
+    @functools.cached_property
+    def coercers(self) -> list[tuple[str, Coerce]]:
+        """For the parameters that may be passed as plain data."""
+        found = (
+            (each.name, coercer(each.annotation, f"`{each.name}` of {self.label}"))
+            for each in self.inspection.signature.parameters
+        )
+        return [(name, coerce) for name, coerce in found if coerce is not None]
 
     def describe(self, route: str) -> MethodDescription:
         return MethodDescription(
@@ -116,13 +127,14 @@ class ApiMethod:
 
         def call(**arguments: Any) -> Any:
             if context and context not in arguments:
-                from corkserve.framework.services.context import current_context
+                from corkserve.framework.context import Context
 
-                arguments[context] = current_context()
+                arguments[context] = Context()
             if lengths and lengths not in arguments:  # Called directly, so nothing is padded.
                 assert self.layout is not None
                 arguments = Batcher(self.label, self.layout).merge([arguments])
-            return function(*map(arguments.pop, inspection.positional_only), **arguments)
+            positional = [arguments.pop(name) for name in inspection.positional_only]
+            return function(*positional, **arguments)
 
         return call
 

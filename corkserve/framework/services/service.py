@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from corkserve.exceptions import ConfigurationError
@@ -11,7 +11,10 @@ from corkserve.framework.services.definition import ServiceDefinition
 T = TypeVar("T")
 
 # What BentoML's `Service` object has, for code that reads it off the class.
-_CLASS_ATTRIBUTES = ("inner", "name", "config", "apis", "dependencies")
+_CLASS_ATTRIBUTES = (
+    *("inner", "name", "config", "apis", "dependencies", "to_asgi"),
+    *("mount_asgi_app", "mount_wsgi_app", "add_asgi_middleware"),
+)
 
 
 @overload
@@ -22,6 +25,7 @@ def service(
     name: str | None = None,
     description: str | None = None,
     path_prefix: str | None = None,
+    envs: Sequence[Mapping[str, Any]] | None = None,
     workers: int | Literal["cpu_count"] | None = None,
     threads: int | Literal["auto"] | None = None,
     resources: Mapping[str, Any] | None = None,
@@ -31,8 +35,8 @@ def service(
 def service(cls: type[T] | None = None, /, **options: Any) -> Any:
     """Make a class servable. Its `__init__` runs in each worker, and never in the API server.
 
-    Every keyword but `name`, `description` and `path_prefix` is a key of the configuration, such
-    as `workers=2` or `traffic={"timeout": 30}`.
+    Every keyword but `name`, `description`, `path_prefix` and `envs` is a key of the configuration,
+    such as `workers=2` or `traffic={"timeout": 30}`.
     """
     if cls is None:
         return lambda decorated: service(decorated, **options)

@@ -1,0 +1,180 @@
+"""What users' code can know of its request and its worker, and say about its response."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import functools
+import re
+import tempfile
+from typing import TYPE_CHECKING, Any, Literal
+
+from corkserve.exceptions import StateException
+from corkserve.framework.scopes import restore_scope
+from corkserve.runners.files import Scratch
+from corkserve.runners.link.messages import RequestHead, ResponseHead
+from corkserve.runners.worker.run import current_run
+from corkserve.runners.worker.worker import current_worker
+
+if TYPE_CHECKING:
+    from starlette.background import BackgroundTasks
+    from starlette.requests import Request
+
+_HEADER_NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_NO_REQUEST = RequestHead(
+    {"type": "http", "method": "POST", "path": "/", "query_string": b"", "headers": []}, b""
+)
+
+# For code that runs outside a server.
+_state_of_process: dict[str, Any] = {}
+_scratch_of_process = Scratch()
+atexit.register(_scratch_of_process.remove)
+
+
+class Context:
+    """Given to a method's parameter named `ctx` or `context`."""
+
+    def __init__(self) -> None:
+        self._run = current_run.get()
+        worker = current_worker()
+        # Lasts as long as the worker, and is shared by all its requests.
+        self.state: dict[str, Any] = worker.state if worker else _state_of_process
+
+    @functools.cached_property
+    def request(self) -> Request:
+        """Starlette's request. It is empty for a call that did not come over HTTP."""
+        from starlette.requests import Request
+
+        self._refuse_in_batch("request")
+        head = (self._run and self._run.request) or _NO_REQUEST
+
+        async def receive() -> dict[str, Any]:
+            return {"type": "http.request", "body": head.body}
+
+        return Request(restore_scope(head.scope), receive)
+
+    @functools.cached_property
+    def response(self) -> ResponseContext:
+        self._refuse_in_batch("response")
+        run = self._run
+        if run is None:
+            return ResponseContext()
+        if not isinstance(run.response, ResponseContext):  # Or a method further up has made it.
+            response = run.response = ResponseContext()
+            run.afterwards = response.run_background
+        return run.response
+
+    @functools.cached_property
+    def temp_dir(self) -> str:
+        """A folder that is removed once the reply has been sent."""
+        if self._run is None:
+            return tempfile.mkdtemp(dir=_scratch_of_process.folder())
+        return str(self._run.scratch.folder())
+
+    def _refuse_in_batch(self, attribute: str) -> None:
+        if self._run is not None and self._run.lane.method.layout is not None:
+            raise StateException(
+                f"{self._run.lane.name} is batchable and serves many requests at once, so it has "
+                f"no ctx.{attribute}. Use it in a method that is not batchable, and call this one "
+                "from there.",
+                error_code=500,
+            )
+
+
+@dataclasses.dataclass
+class Cookie:
+    key: str
+    value: str = ""
+    max_age: int | None = None
+    expires: Any = None
+    path: str | None = "/"
+    domain: str | None = None
+    secure: bool = False
+    httponly: bool = False
+    samesite: Literal["lax", "strict", "none"] | None = "lax"
+
+
+class ResponseContext:
+    """A stream's status and headers are those that were set before its first item."""
+
+    def __init__(self) -> None:
+        from starlette.background import BackgroundTasks
+        from starlette.datastructures import MutableHeaders
+
+        self.status_code = 200
+        self.headers = MutableHeaders()
+        self.cookies: list[Cookie] = []
+        self.background: BackgroundTasks = BackgroundTasks()
+
+    @property
+    def metadata(self) -> Any:
+        return self.headers
+
+    def set_cookie(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the arguments of `Cookie`."""
+        self.cookies.append(Cookie(*args, **kwargs))
+
+    async def run_background(self) -> None:
+        await self.background()
+
+    def __call__(self) -> ResponseHead:
+        from starlette.responses import Response
+
+        if not (isinstance(self.status_code, int) and 200 <= self.status_code <= 599):
+            raise ValueError(f"ctx.response.status_code is {self.status_code!r}. Use 200 to 599.")
+        jar = Response(status_code=204)  # Has no headers of its own.
+        for cookie in self.cookies:
+            jar.set_cookie(**vars(cookie))
+        own = [(k.lower().encode("latin-1"), v.encode("latin-1")) for k, v in self.headers.items()]
+        headers = [*own, *jar.raw_headers]
+        for name, value in headers:
+            if not _HEADER_NAME.fullmatch(name) or _CONTROL_CHARACTER.search(value):
+                raise ValueError(
+                    f"The response header {name!r} has a line break or another character that "
+                    "HTTP does not allow there. Encode it first, as with urllib.parse.quote."
+                )
+        return ResponseHead(int(self.status_code), headers)
+
+
+class ServerContext:
+    """Where the running code is. Outside a worker, every attribute is None."""
+
+    @property
+    def worker_index(self) -> int | None:
+        """From 1."""
+        return worker.index if (worker := current_worker()) else None
+
+    @property
+    def service_name(self) -> str | None:
+        return worker.runner.name if (worker := current_worker()) else None
+
+    @property
+    def service_type(self) -> str | None:
+        if (worker := current_worker()) is None:
+            return None
+        is_entry = worker.runner.name == worker.deployment.name
+        return "entry_service" if is_entry else worker.runner.kind
+
+    @property
+    def bento_name(self) -> str | None:
+        return worker.deployment.name if (worker := current_worker()) else None
+
+    @property
+    def bento_version(self) -> str | None:
+        return "not available" if current_worker() else None
+
+
+server_context = ServerContext()
+
+
+def get_current_service() -> Any:
+    """The instance that this worker serves."""
+    worker = current_worker()
+    if worker is None or worker.instance is None:
+        raise StateException(
+            "There is no service instance here. It exists in a worker once __init__ has returned: "
+            "in methods, hooks and mounted apps, but not in middleware.",
+            error_code=500,
+        )
+    return worker.instance

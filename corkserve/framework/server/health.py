@@ -1,0 +1,93 @@
+"""Whether the server is ready and alive, going by its links and by the services' own hooks."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from corkserve.framework import probes
+from corkserve.runners.deployment import Deployment
+from corkserve.runners.link.messages import ResponseHead
+from corkserve.runners.link.payload import pack
+from corkserve.runners.pool.connection import Call, Connection
+from corkserve.runners.pool.pool import WorkerPool
+
+_NO_ANSWER: Any = object()
+
+
+class Health:
+    def __init__(self, deployment: Deployment, pools: Mapping[str, WorkerPool]) -> None:
+        settings = deployment.settings.server.runner_probe
+        self._timeout_s = settings.timeout_s
+        self._entry = pools[deployment.name]
+        self._pools = list(pools.values()) if settings.enabled else [self._entry]
+        self._asks_remotes = settings.enabled
+
+    async def why_not_ready(self) -> str | None:
+        for pool in self._pools:
+            if not pool.connections:
+                return f"{pool.name} has no worker that is ready."
+        hooks = [probes.IS_READY, *[probes.ARE_REMOTES_READY] * self._asks_remotes]
+        for name, hook, answer in await self._ask_all(hooks):
+            if hook == probes.ARE_REMOTES_READY and answer is not True:
+                return f"A service that {name} reaches by URL is not ready."
+            if answer is _NO_ANSWER:
+                return f"{name}.{hook} gave no answer in {self._timeout_s:g} s (runner_probe)."
+            if not answer:
+                return f"{name}.{hook} says no."
+        return None
+
+    async def why_not_alive(self) -> str | None:
+        """A worker that is loading, or too busy to answer, is alive: a restart would not help."""
+        for name, hook, answer in await self._ask_all([probes.IS_ALIVE]):
+            if not answer:
+                return f"{name}.{hook} says no."
+        return None
+
+    async def edit_metrics(self, text: str) -> str:
+        entry = self._entry
+        if probes.METRICS not in entry.methods or not entry.connections:
+            return text
+        edited = await self._ask(entry.connections[0], probes.METRICS, text)
+        return edited if isinstance(edited, str) else text
+
+    async def _ask_all(self, hooks: list[str]) -> list[tuple[str, str, Any]]:
+        """Every worker is asked, since any of them may get the next request."""
+        asked = [
+            (pool.name, hook, connection)
+            for pool in self._pools
+            for hook in hooks
+            if hook in pool.methods
+            for connection in pool.connections
+        ]
+        answers = await asyncio.gather(*(self._ask(link, hook) for _, hook, link in asked))
+        return [(name, hook, each) for (name, hook, _), each in zip(asked, answers, strict=True)]
+
+    async def _ask(self, connection: Connection, hook: str, *arguments: Any) -> Any:
+        if connection.is_lost.is_set():
+            return _NO_ANSWER
+        question = _Question(time.monotonic())
+        connection.begin(question, hook, pack({"arguments": arguments}))
+        try:
+            await asyncio.wait([question.answer], timeout=self._timeout_s)
+        finally:
+            question.cancel()
+        return question.answer.result() if question.answer.done() else _NO_ANSWER
+
+
+class _Question(Call):
+    __slots__ = ("answer",)
+
+    def __init__(self, arrived_s: float) -> None:
+        super().__init__(arrived_s)
+        self.answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    def on_result(self, value: Any, head: ResponseHead | None) -> None:
+        self.answer.set_result(value)
+
+    def on_error(self, error: BaseException) -> None:
+        """A hook that raised has said no, and its worker has logged why."""
+        is_lost = getattr(error, "reason", None) == "worker_lost"
+        self.answer.set_result(_NO_ANSWER if is_lost else False)

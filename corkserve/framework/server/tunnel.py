@@ -1,0 +1,166 @@
+"""The API server's end of mounted apps: which one has a path, and the way to the worker with it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from starlette import routing
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from corkserve.exceptions import CorkserveException, InternalServerError
+from corkserve.framework.codecs.errors import error_response
+from corkserve.framework.mounts import WANTS_MESSAGE
+from corkserve.framework.scopes import portable_scope
+from corkserve.framework.server.asgi import ClientLeft, read_body
+from corkserve.framework.server.exchange import Traffic
+from corkserve.framework.web import Mount
+from corkserve.runners.link.messages import ResponseHead
+from corkserve.runners.pool.connection import Call, timed_out
+from corkserve.runners.pool.pool import MethodClient
+
+
+class Destination(NamedTuple):
+    mount_index: int
+    label: str  # The app's pattern for the path, or else the mount's prefix.
+    is_claimed: bool  # False: the path is under the mount, whose routes do not have it.
+    scope: Scope  # As the app is to see it.
+
+
+class Tunnel:
+    def __init__(
+        self, mounts: Sequence[Mount], method: MethodClient, traffic: Traffic, max_body_bytes: int
+    ) -> None:
+        self._mounts = [routing.Mount(mount.path, mount.app) for mount in mounts]
+        self._method = method
+        self._traffic = traffic
+        self._max_body_bytes = max_body_bytes
+
+    def find(self, scope: Scope, path: str) -> Destination | None:
+        """The first app with a route for the path; failing that, the first mounted above it."""
+        fallback = None
+        for index, mount in enumerate(self._mounts):
+            if path == mount.path:  # The app's root, without the slash.
+                scope = {**scope, "path": scope["path"] + "/"}
+            match, added = mount.matches(scope)
+            if match is routing.Match.NONE:
+                continue
+            inner, prefix = {**scope, **added}, mount.path or "/"
+            if not hasattr(mount.app, "routes"):  # Only it knows what it serves.
+                return Destination(index, prefix, True, inner)
+            for route in mount.routes:
+                if route.matches(dict(inner))[0] is not routing.Match.NONE:
+                    label = mount.path + getattr(route, "path", "")
+                    return Destination(index, label or "/", True, inner)
+            fallback = fallback or Destination(index, prefix, False, inner)
+        return fallback
+
+    async def __call__(self, to: Destination, receive: Receive, send: Send) -> None:
+        if to.scope["type"] == "websocket":
+            await self._relay_websocket(to, receive, send)
+            return
+        traffic = self._traffic
+        traffic.in_flight += 1
+        try:
+            if traffic.in_flight > traffic.max_in_flight:
+                text = "The server is at its traffic.max_concurrency. Try again, or raise it."
+                raise CorkserveException(text, error_code=429)
+            body = await read_body(receive, dict(to.scope["headers"]), self._max_body_bytes)
+            await self._relay_http(to, bytes(body), receive, send)
+        except ClientLeft:
+            pass
+        except CorkserveException as error:
+            status, content_type, data, headers = error_response(error)
+            response = Response(bytes(data), status, media_type=content_type.decode())
+            response.raw_headers += headers
+            await response(to.scope, receive, send)
+        finally:
+            traffic.in_flight -= 1
+
+    def _open(self, to: Destination, body: bytes) -> _Passage:
+        now_s = time.monotonic()
+        call = _Passage(now_s, now_s + self._traffic.timeout_s)
+        arguments = {"index": to.mount_index, "scope": portable_scope(to.scope), "body": body}
+        self._method.start(call, arguments)
+        return call
+
+    async def _relay_http(self, to: Destination, body: bytes, receive: Receive, send: Send) -> None:
+        """Raises only before the response has begun. Later, breaking off says that it failed."""
+        call, timeout_s = self._open(to, body), self._traffic.timeout_s
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            call.on_error(ClientLeft())
+
+        watcher = asyncio.create_task(watch())
+        timer = asyncio.get_running_loop().call_later(
+            timeout_s, call.on_error, timed_out(to.label, timeout_s)
+        )
+        is_complete = False
+        try:
+            if (first := await call.next()) is None:
+                raise InternalServerError(f"The app at {to.label} sent no response.")
+            timer.cancel()
+            await send(first)
+            with contextlib.suppress(CorkserveException):
+                while not is_complete and (message := await call.next()) is not None:
+                    await send(message)
+                    is_complete = not message.get("more_body")
+        finally:
+            timer.cancel()
+            watcher.cancel()
+            if not is_complete:  # Otherwise its background tasks may still be running.
+                call.cancel()
+
+    async def _relay_websocket(self, to: Destination, receive: Receive, send: Send) -> None:
+        await receive()  # The worker makes its own "websocket.connect".
+        call = self._open(to, b"")
+        reader: asyncio.Task[None] | None = None
+
+        async def pass_one_on() -> None:
+            call.feed(await receive())
+
+        try:
+            while (message := await call.next()) is not None:
+                if message["type"] == WANTS_MESSAGE:
+                    reader = asyncio.create_task(pass_one_on())
+                else:
+                    await send(message)
+        except CorkserveException:
+            with contextlib.suppress(OSError, RuntimeError):  # It may be closed already.
+                await send({"type": "websocket.close", "code": 1011})
+        except OSError:  # The client has left.
+            pass
+        finally:
+            call.cancel()
+            if reader is not None:
+                reader.cancel()
+
+
+class _Passage(Call):
+    __slots__ = ("_events",)
+
+    def __init__(self, arrived_s: float, deadline_s: float) -> None:
+        super().__init__(arrived_s, deadline_s)
+        self._events: asyncio.Queue[Message | BaseException | None] = asyncio.Queue()
+
+    async def next(self) -> Message | None:
+        event = await self._events.get()
+        if isinstance(event, BaseException):
+            raise event
+        self.grant(1)
+        return event
+
+    def on_chunk(self, item: Any, head: ResponseHead | None) -> None:
+        self._events.put_nowait(item)
+
+    def on_result(self, value: Any, head: ResponseHead | None) -> None:
+        self._events.put_nowait(None)
+
+    def on_error(self, error: BaseException) -> None:
+        self._events.put_nowait(error)

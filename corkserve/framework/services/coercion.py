@@ -1,0 +1,59 @@
+"""Builds the array or the model that a hint names from the plain data that a caller passed.
+
+BentoML validates every call between services, and code relies on it for this. A value that is of
+its hint's class already, as nearly all are, costs one `isinstance`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, get_args, get_origin
+
+from corkserve.exceptions import InvalidArgument
+from corkserve.framework.codecs import libraries
+from corkserve.framework.services.markers import is_union
+
+Coerce = Callable[[Any], Any]
+
+_BUILT_TYPES = (libraries.NDARRAY, libraries.TORCH_TENSOR, libraries.DATAFRAME)
+
+
+def coercer(hint: Any, place: str) -> Coerce | None:
+    """None for a hint whose values are always passed as they are."""
+    bare = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    parts = [part for part in get_args(bare) if part is not type(None)]
+    if is_union(bare):
+        return coercer(parts[0], place) if len(parts) == 1 else None
+    cls = get_origin(bare) or bare
+    if cls is list:
+        each = coercer(parts[0], place) if parts else None
+        return None if each is None else functools.partial(_each_item, each)
+    is_record = hasattr(cls, "model_fields") or dataclasses.is_dataclass(cls)
+    if not (is_record or any(libraries.is_subclass(cls, name) for name in _BUILT_TYPES)):
+        return None
+    build = functools.cache(lambda: _builder(hint, place))
+    return lambda value: value if isinstance(value, cls) or value is None else build()(value)
+
+
+def _each_item(coerce: Coerce, items: Any) -> Any:
+    return list(map(coerce, items)) if isinstance(items, (list, tuple)) else items
+
+
+def _builder(hint: Any, place: str) -> Coerce:
+    from pydantic import ValidationError
+
+    from corkserve.framework.codecs.compiling import compile_hint
+
+    adapter = compile_hint(hint, "request", place)
+
+    def build(value: Any) -> Any:
+        try:
+            return adapter.validate_python(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = "".join(f"{key}: " for key in first["loc"])
+            raise InvalidArgument(f"{place} does not fit its hint: {where}{first['msg']}") from None
+
+    return build

@@ -1,0 +1,41 @@
+"""The arguments of `@service` that BentoML has for packaging. Only `envs` matters to serving."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from corkserve.exceptions import ConfigurationError
+
+UNUSED_ARGUMENTS = ("image", "labels", "cmd")
+TASK_ACTIONS = ("submit", "status", "get", "retry", "cancel")
+
+
+def read_envs(service_name: str, envs: Any) -> dict[str, str | None]:
+    """Each variable that is for run time, and its default."""
+    variables = {}
+    for entry in envs if isinstance(envs, (list, tuple)) else [{}]:
+        name = entry.get("name") if isinstance(entry, Mapping) else None
+        if not (isinstance(name, str) and name and "=" not in name):
+            raise ConfigurationError(
+                f"envs of {service_name} must be a list like "
+                '[{"name": "HF_HOME", "value": "/models"}].'
+            )
+        if entry.get("stage") != "build":
+            value = entry.get("value")
+            variables[name] = None if value in (None, "") else str(value)
+    return variables
+
+
+def notices(unused: Iterable[str], tasks: Iterable[str]) -> list[str]:
+    """At most one."""
+    parts = []
+    if names := ", ".join(unused):
+        parts.append(f"these have no effect: {names}")
+    if names := ", ".join(tasks):
+        parts.append(f"these tasks answer like any API, but cannot be submitted: {names}")
+    return [f"corkserve has no packaging or cloud features, so {'; '.join(parts)}."] * bool(parts)
+
+
+def no_task_queue(route: str) -> str:
+    return f"corkserve has no task queue. POST to {route} and wait for the answer."

@@ -1,0 +1,148 @@
+"""A dependency that is another server, reached over HTTP.
+
+Its calls carry on the caller's deadline and priority, and fail with the status that it answered.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import math
+import threading
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any
+
+import httpx
+
+from corkserve.exceptions import DeadlineExceeded, ServiceUnavailable
+from corkserve.framework.clients import AsyncHTTPClient, SyncHTTPClient
+from corkserve.framework.services.coercion import coercer
+from corkserve.framework.services.method import ApiMethod, Arguments
+from corkserve.runners.worker.downstream import inherited_options
+
+
+class Remote:
+    """Connects on the first call, so the two servers can start in any order."""
+
+    def __init__(self, url: str, timeout_s: float) -> None:
+        self.url = url
+        self._options: dict[str, Any] = {"timeout": timeout_s, "server_ready_timeout": 0}
+        self._lock = threading.Lock()
+        self._sync_client: SyncHTTPClient | None = None
+        self._async_clients: weakref.WeakKeyDictionary[Any, AsyncHTTPClient]
+        self._async_clients = weakref.WeakKeyDictionary()
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with self._translated():
+            with self._lock:
+                self._sync_client = self._sync_client or SyncHTTPClient(self.url, **self._options)
+            result = self._sync_client.with_options(**_urgency()).call(name, *args, **kwargs)
+        return self._items(result) if isinstance(result, Iterator) else result
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> _Pending:
+        def start() -> Any:
+            return self._async_client().with_options(**_urgency()).call(name, *args, **kwargs)
+
+        return _Pending(start, self._translated)
+
+    async def is_ready(self) -> bool:
+        return await self._async_client().is_ready()
+
+    def _async_client(self) -> AsyncHTTPClient:
+        loop = asyncio.get_running_loop()
+        if loop not in self._async_clients:
+            self._async_clients[loop] = AsyncHTTPClient(self.url, **self._options)
+        return self._async_clients[loop]
+
+    def _items(self, items: Iterator[Any]) -> Iterator[Any]:
+        with self._translated():
+            yield from items
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.ReadTimeout as error:
+            raise DeadlineExceeded("A service that this one calls did not answer.") from error
+        except httpx.TransportError as error:
+            raise ServiceUnavailable(f"{self.url} cannot be reached: {error!r}") from error
+
+
+class _Pending:
+    """Only the other server knows whether the method streams: await this, or iterate over it."""
+
+    def __init__(self, start: Callable[[], Any], translated: Callable[[], Any]) -> None:
+        self._start = start
+        self._translated = translated
+
+    def __await__(self) -> Any:
+        with self._translated():
+            return (yield from self._start().__await__())
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        with self._translated():
+            async with contextlib.aclosing(aiter(self._start())) as items:
+                async for item in items:
+                    yield item
+
+
+def _urgency() -> dict[str, Any]:
+    priority, deadline_s = inherited_options()
+    left_ms = None if deadline_s == math.inf else (deadline_s - time.monotonic()) * 1000
+    return {"priority": priority or None, "deadline_ms": left_ms}
+
+
+class UntypedMethods:
+    """`depends(url=...)` with no class: any attribute is a method, and is sync unless told."""
+
+    def __init__(self, remote: Remote, is_async: bool = False) -> None:
+        self._remote = remote
+        self._call = remote.call_async if is_async else remote.call
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in ("to_async", "to_sync"):
+            return UntypedMethods(self._remote, name == "to_async")
+        return functools.partial(self._call, name)
+
+
+class RemoteChannel:
+    """`depends(Other, url=...)`: results are of the classes that `Other`'s hints name."""
+
+    def __init__(self, remote: Remote, methods: Mapping[str, ApiMethod]) -> None:
+        self._remote = remote
+        self._methods = methods
+        self._restorers = {
+            name: coercer(each.inspection.signature.output, f"The result of {each.label}")
+            for name, each in methods.items()
+        }
+
+    def call(self, method: str, arguments: Arguments) -> Any:
+        return self._restore(method, self._send(self._remote.call, method, arguments))
+
+    async def call_async(self, method: str, arguments: Arguments) -> Any:
+        return self._restore(method, await self._send(self._remote.call_async, method, arguments))
+
+    def stream(self, method: str, arguments: Arguments) -> Iterator[Any]:
+        with contextlib.closing(self._send(self._remote.call, method, arguments)) as items:
+            for item in items:
+                yield self._restore(method, item)
+
+    async def stream_async(self, method: str, arguments: Arguments) -> AsyncIterator[Any]:
+        pending = self._send(self._remote.call_async, method, arguments)
+        async with contextlib.aclosing(aiter(pending)) as items:
+            async for item in items:
+                yield self._restore(method, item)
+
+    def _send(self, call: Callable[..., Any], method: str, arguments: Arguments) -> Any:
+        if self._methods[method].inspection.signature.is_root_input:
+            return call(method, *arguments.values())
+        return call(method, **arguments)
+
+    def _restore(self, method: str, value: Any) -> Any:
+        restore = self._restorers[method]
+        return value if restore is None else restore(value)

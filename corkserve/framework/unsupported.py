@@ -1,0 +1,47 @@
+"""The names of BentoML's packaging and cloud features. Each can be imported, but not called."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NoReturn
+
+from corkserve.exceptions import UnsupportedFeature
+
+_ADVICE = {
+    "corkserve serves models and does not package them. Install it in your own image": (
+        *("Bento", "bentos", "build", "container", "delete", "export_bento", "get"),
+        *("import_bento", "list", "load", "pull", "push"),
+    ),
+    "it needs BentoCloud": ("BentoCloudClient", "api_token", "cloud", "deployment"),
+    "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
+    "read environment variables instead": ("use_arguments",),
+    "run `corkserve serve`, or use to_asgi() in tests": ("serve",),
+    "mount the Gradio app with asgi_app": ("gradio",),
+    "load the model with its own library, in __init__": (
+        *("catboost", "diffusers", "fastai", "keras", "lightgbm", "mlflow"),
+        *("pytorch_lightning", "tensorflow", "transformers", "xgboost"),
+    ),
+}
+
+
+class Unsupported:
+    def __init__(self, name: str, advice: str) -> None:
+        self._name = name
+        self._advice = advice
+
+    def __getattr__(self, name: str) -> Unsupported:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Unsupported(f"{self._name}.{name}", self._advice)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedFeature(f"BentoML's {self._name} is not supported: {self._advice}.")
+
+
+def stand_in(name: str) -> Unsupported | None:
+    return next((Unsupported(name, why) for why, names in _ADVICE.items() if name in names), None)
+
+
+def importing() -> contextlib.AbstractContextManager[None]:
+    """BentoML hides import errors in this block while it builds. Serving needs the imports."""
+    return contextlib.nullcontext()
