@@ -24,10 +24,10 @@ _ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
 _SHAPE = re.compile(rb"""['"]shape['"]\s*:\s*\(([\d\s,]*)\)""")
 
 
-def read_npy(data: bytes | bytearray | memoryview) -> NDArray[Any]:
+def read_npy(data: bytes | bytearray) -> NDArray[Any]:
     """Return a writable, aligned C-order array in native byte order, or raise `ValueError`.
 
-    A `bytearray` is viewed where it lies; anything else is copied.
+    A `bytearray` is viewed where it lies; `bytes` are copied.
     """
     if len(data) < 12:
         raise ValueError("too short to be a .npy file; write the body with numpy.save")

@@ -79,7 +79,8 @@ def _unpack_extension(code: int, payload: memoryview) -> Any:
         raise ValueError(f"unknown extension type {code}; a tensor is {TENSOR_EXTENSION}")
     from corkserve.framework.codecs.npy import read_npy
 
-    return read_npy(payload)
+    # Copied, since it lies unaligned in the body and older msgspec misreports the view's length.
+    return read_npy(bytearray(payload))
 
 
 write_msgpack = msgspec.msgpack.Encoder(enc_hook=_pack_other).encode
