@@ -7,6 +7,7 @@ from benchmarks import peers, rows, tables
 from benchmarks.servers import NAMES
 from benchmarks.stored import Results
 from benchmarks.suites import SUITES
+from benchmarks.targets import TARGETS
 
 DOCS = peers.ROOT / "docs"
 
@@ -28,16 +29,12 @@ def fill(page: str, blocks: dict[str, str]) -> str:
 
 
 def blocks() -> dict[str, str]:
-    stored = {suite: rows.read(suite) for suite in SUITES}
-    results = {suite: Results(stored[suite]) for suite in SUITES}
-    made = {
-        suite: tables.figures(suite, results[suite]) if stored[suite] else "Not run yet."
-        for suite in SUITES
-    }
+    results = {name: Results(rows.read(name)) for name in TARGETS}
+    made = {name: _table(name, found) for name, found in results.items()}
     return made | {
         "targets": tables.targets(results),
-        "settings": tables.settings(results.values()),
-        "machine": _machines(stored),
+        "settings": tables.settings(results[suite] for suite in SUITES),
+        "machine": _machines({suite: results[suite].stored for suite in SUITES}),
     }
 
 
@@ -51,6 +48,14 @@ def write() -> None:
         plots.goodput(Results(accel), DOCS / "images" / "goodput.png")
         plots.cost_curve(Results(accel), DOCS / "images" / "cost-curve.png")
     print(f"Wrote {page}")
+
+
+def _table(name: str, results: Results) -> str:
+    if not results.stored:
+        return "Not run yet."
+    if name == "simulated":
+        return tables.scenarios(results.stored)
+    return tables.figures(name, results)
 
 
 def _machines(stored: dict[str, dict[str, Any]]) -> str:

@@ -1,4 +1,4 @@
-"""Reading one row's stored results."""
+"""Reading a suite's stored results."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ class Results:
     """A suite's results. Asking for what was not run raises `LookupError`."""
 
     def __init__(self, stored: dict[str, Any]) -> None:
+        self.stored = stored
         self.rows: dict[str, dict[str, Any]] = stored.get("rows", {})
 
     def runs(self, row: str, figure: str, who: str = "corkserve") -> list[float]:

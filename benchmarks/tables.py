@@ -69,6 +69,7 @@ _LINES = {
         _Line("median ms", "pipeline", "median_ms"),
     ],
 }
+_BASELINES = {"eager": "Eager", "aimd": "AIMD", "fixed": "Fixed"}
 _ROW_TITLES = {
     "echo_64": "echo, 64 connections",
     "echo_1": "echo, 1 connection",
@@ -98,7 +99,7 @@ def figures(suite: str, results: Results) -> str:
         ["", *(NAMES[name] for name in servers)], [line for line in lines if any(line[1:])]
     )
     repeats = max(len(entry["runs"]) for row in results.rows.values() for entry in row.values())
-    notes = [f"Medians of {repeats} interleaved runs, ± half their range."]
+    notes = [f"Medians of {repeats} interleaved runs, ± half their range."] if repeats > 1 else []
     if "†" in table:
         notes.append("† One short run, from the sweep: this peer was not among the leaders there.")
     if "‡" in table:
@@ -137,6 +138,20 @@ def settings(suites: Iterable[Results]) -> str:
         if name != "start" and row.keys() & PEERS
     ]
     return markdown(["", *(NAMES[peer] for peer in PEERS)], lines, align="---")
+
+
+def scenarios(stored: dict[str, Any]) -> str:
+    """The simulator's scenarios: goodput beside each baseline's best."""
+    lines = [
+        [
+            scenario["scenario"],
+            number(scenario["goodput_per_s"]),
+            *(number(scenario["baselines"][kind]["goodput_per_s"]) for kind in _BASELINES),
+            f"{scenario['share_of_best']:.1%}",
+        ]
+        for scenario in stored["scenarios"]
+    ]
+    return markdown(["Scenario", "corkserve", *_BASELINES.values(), "Share of the best"], lines)
 
 
 def _settings(chosen: dict[str, Any]) -> str:

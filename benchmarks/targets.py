@@ -118,4 +118,12 @@ TARGETS = {
         _against("text, throughput", "text", "per_s", "bentoml untuned", "≥ 3.5"),
     ],
     "pipeline": [_against("pipeline, throughput", "pipeline", "per_s", "bentoml", "≥ 10")],
+    "simulated": [
+        Target(
+            "simulator, goodput in the worst scenario, against its best baseline",
+            lambda results: 100 * min(s["share_of_best"] for s in results.stored["scenarios"]),
+            "%",
+            "≥ 97",
+        )
+    ],
 }

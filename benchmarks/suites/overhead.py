@@ -30,7 +30,9 @@ def _samples(server: str, is_tensor: bool) -> list[tuple[wire.Request, object]]:
     if not is_tensor:
         return [(wire.encode(server, f"hello {i}"), f"hello {i}") for i in range(128)]
     # Multiples of 1/256 are short in JSON, and exact in every encoding.
-    images = np.random.default_rng(0).integers(256, size=(16, *IMAGE_SHAPE)).astype(np.float32) / 256
+    images = (
+        np.random.default_rng(0).integers(256, size=(16, *IMAGE_SHAPE)).astype(np.float32) / 256
+    )
     return [(wire.encode(server, image), image[:, -1, -1].tolist()) for image in images]
 
 
