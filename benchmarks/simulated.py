@@ -91,7 +91,7 @@ def scenarios() -> dict[str, Scenario]:
         **{f"2 s batches, {x}x": scenario(slow, x, 6000) for x in (0.9, 1.5)},
         "2 s batches, 8 callers": scenario(slow, Callers(8), 6000),
         **{f"4 workers, {x}x": scenario(ACCEL, x, batches=50, slowness=four) for x in (0.9, 1.5)},
-        "4 workers, 32 callers": scenario(ACCEL, Callers(32), batches=50, slowness=four),
+        "4 workers, 32 callers": scenario(ACCEL, Callers(32), batches=300, slowness=four),
         "4 workers, one slow, 1.2x": scenario(ACCEL, 1.2, 400, 80, slowness=uneven),
         "4 workers, 4 API servers, 0.9x": scenario(
             ACCEL, 0.9, batches=50, slowness=four, api_servers=4

@@ -111,5 +111,6 @@ class Admission:
 
     def drop(self, request: Request) -> None:
         self._queue.drop(request)
+        self._recovery.forget_dropped()
         if request is self.exempt:
             self.exempt = None

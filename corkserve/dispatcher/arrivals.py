@@ -2,11 +2,12 @@
 
 Requests come in clumps, after one of two events: callers that were just answered come back, and
 the first request after a lull is followed by the rest of its burst. For each, a `Clump` learns how
-fast each expected request comes, by time since the event. Independent arrivals are the special
-case in which that speed never changes.
+fast each expected request comes, by time since the event.
 
 Waiting `w` for `k` more rows delays the `n` at hand, and spares the `k` a model call of their own.
-It pays while `k * saving > n * w`, where the saving is the fixed cost of a call.
+It pays while `k * saving > n * w`, where the saving is the fixed cost of a call. Only arrivals
+above the steady rate count in `k`: waiting for steady traffic just moves the delay to the next
+batch, so independent arrivals are not waited for.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from corkserve.dispatcher.records import NOTICEABLE_S
 
 # Half an octave apart, from an eighth of a millisecond to about a minute.
 _EDGES_S = [NOTICEABLE_S / 4 * 2 ** (step / 2) for step in range(39)] + [math.inf]
-_FADE = 7 / 8  # of what was learned, at each new clump
+_FADE = 15 / 16  # of what was learned, at each new clump
+_STEADY_MARGIN = 1.5
+_CONVINCING = 0.5  # requests: a wait that will probably bring nobody rests on noise
 
 
 class Clump:
@@ -61,7 +64,9 @@ class Clump:
             self._age_s = age_s
         return index
 
-    def best_wait_s(self, now_s: float, room: float, worth_s: float, longest_s: float) -> float:
+    def best_wait_s(
+        self, now_s: float, room: float, worth_s: float, longest_s: float, steady_per_s: float
+    ) -> float:
         """How long to wait, if each of up to `room` more requests is worth `worth_s` of waiting.
 
         The wait is taken to end early if they all come. Zero means that no wait pays.
@@ -70,18 +75,22 @@ class Clump:
         index = bisect_right(_EDGES_S, age_s)
         wanted = min(room, self.expected)
         absent = 1.0  # the chance that a given request has not come yet
-        best_s = best_gain_s = waited_s = 0.0
+        best_s = best_gain_s = waited_s = sightings = 0.0
         while age_s < begin_s + longest_s and wanted * worth_s - waited_s > best_gain_s:
             width_s = min(_EDGES_S[index], begin_s + longest_s) - age_s
             before = absent
             if self._came[index]:
                 # The floor stops a long-faded sighting, or one at a bin's very edge, from ruling.
                 awaited_s = self._awaited_s[index] + self._weight * _EDGES_S[index - 1] / 100
+                sightings += self._came[index] / self._weight
                 absent *= math.exp(-self._came[index] / awaited_s * width_s)
             waited_s += width_s * (1 - (1 - (before + absent) / 2) ** self.expected)
             age_s += width_s
-            gain_s = min(wanted, self.expected * (1 - absent)) * worth_s - waited_s
-            if gain_s > best_gain_s:
+            # One standard error below the estimate, so that chance does not pass for a pattern.
+            coming = self.expected * (1 - absent) * (1 - 1 / math.sqrt(1 + 2 * sightings))
+            extra = min(wanted, coming) - _STEADY_MARGIN * steady_per_s * waited_s
+            gain_s = extra * worth_s - waited_s
+            if gain_s > best_gain_s and extra >= _CONVINCING:
                 best_s, best_gain_s = age_s - begin_s, gain_s
             index += 1
         return best_s
@@ -91,14 +100,24 @@ class Arrivals:
     """Both kinds of clump, for one worker."""
 
     def __init__(self) -> None:
-        self.returning = Clump()
+        self._returning = Clump()
         self._burst = Clump()
         self._burst_sizes = (0, 0)
         self._followers: int | None = None  # of the burst's first request, until the first reply
         self._replied_s = -math.inf
+        self._started_s: float | None = None
+        self._since_start = self._batches = 0
+        self._steady_per_s = 0.0  # how fast requests arrive while the model runs
+
+    def started(self, now_s: float) -> None:
+        self._started_s, self._since_start = now_s, 0
 
     def replied(self, now_s: float, requests: int) -> None:
-        self.returning.open(now_s, requests)
+        if self._started_s is not None and now_s > self._started_s:
+            self._batches += 1
+            per_s = self._since_start / (now_s - self._started_s)
+            self._steady_per_s += (per_s - self._steady_per_s) / min(self._batches + 2, 16)
+        self._returning.open(now_s, requests)
         self._replied_s = now_s
         if self._followers is not None:
             self._burst_sizes = (self._burst_sizes[1], self._followers)
@@ -106,7 +125,8 @@ class Arrivals:
             self._burst.open(now_s, 0)
 
     def arrived(self, now_s: float, to_empty_worker: bool, lull_s: float) -> None:
-        self.returning.arrive(now_s)
+        self._since_start += 1
+        self._returning.arrive(now_s)
         if self._followers is not None:
             self._followers += 1
             self._burst.arrive(now_s)
@@ -114,5 +134,13 @@ class Arrivals:
             self._followers = 0
             self._burst.open(now_s, min(self._burst_sizes))  # one burst alone is no pattern
 
-    def likeliest(self) -> Clump:
-        return self._burst if self._burst.expected else self.returning
+    @property
+    def expected(self) -> int:
+        return self._burst.expected or self._returning.expected
+
+    def best_wait_s(self, now_s: float, room: float, worth_s: float, longest_s: float) -> float:
+        if self._burst.expected:
+            return self._burst.best_wait_s(now_s, room, worth_s, longest_s, self._steady_per_s)
+        # Callers are left behind reluctantly: it doubles their latency to save the others little.
+        worth_s *= 2
+        return self._returning.best_wait_s(now_s, room, worth_s, longest_s, self._steady_per_s)

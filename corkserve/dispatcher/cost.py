@@ -264,6 +264,9 @@ class CostModel:
 
     def _correct(self) -> None:
         """Give each size that lies clearly off the curve a factor of its own."""
+        if self.length_matters and not self.buckets:  # too few timings of each size to tell
+            self._corrections, self.notable_sizes = {}, ()
+            return
         tallies: dict[int, tuple[int, float]] = {}
         for (size, _), cell in self._cells.items():
             if cell.count:
@@ -275,6 +278,15 @@ class CostModel:
             for size, (count, ratios) in tallies.items()
             if count >= 2 and abs(ratios / count - 1) > 0.03 + 4 * self._noise / math.sqrt(count)
         }
-        if not self.buckets:
-            known = (size for size, (count, _) in tallies.items() if count >= 2)
-            self.notable_sizes = tuple(sorted(known)) if self._corrections else ()
+        if self.buckets:
+            return
+        fixed, row = self._coefficients[: regression.TOTAL]
+        known = {size for size, (count, _) in tallies.items() if count >= 2}
+        for size, factor in list(self._corrections.items()):
+            # A cheap size may lie on a step. Hoping that the next costs no more gets it tried.
+            if factor < 1 and size < min(64, self.largest_rows) and size + 1 not in known:
+                self._corrections[size + 1] = (
+                    factor * (fixed + row * size) / (fixed + row * (size + 1))
+                )
+                known.add(size + 1)
+        self.notable_sizes = tuple(sorted(known)) if self._corrections else ()

@@ -70,7 +70,7 @@ class Forecast:
             return 0.0
         if not self._merge:
             queue = self._queue
-            return self._unmerged_s(rows * queue.count / max(queue.rows, rows), rows)
+            return self._unmerged_s(rows * queue.count / queue.rows if queue.rows else 1, rows)
         each = -(-rows // lanes)
         full, last = divmod(each - 1, self.batch_rows)
         return rows / each * (full * self.full_s + self.call_s(last + 1))
@@ -129,7 +129,7 @@ class Forecast:
         margin_s = self.reply_s(request)
         if self.strain and request._due_s < math.inf:
             allowed_s = request._due_s - request.arrived_s
-            noise_s = 2 * self._cost.error * math.sqrt(run_s * (run_s + wait_s))
+            noise_s = 3 * self._cost.error * math.sqrt(run_s * (run_s + wait_s))
             cushion_s = min(_MOST_CUSHION * allowed_s, (allowed_s - 2 * self.full_s) / 2)
             margin_s += self.strain * max(noise_s, cushion_s)
         return now_s + wait_s + run_s + margin_s <= request._due_s

@@ -1,85 +1,102 @@
 """Choosing rows of similar length, for a model that pays for padding.
 
-The rows at the front of the queue are sorted by length and cut into the batches with the least
-predicted total time. Only the batch that holds the most urgent row runs; the rest are planned again
-next time, with whatever has come since.
+The rows at the front of the queue are sorted by length and cut into the ranges that would take the
+least predicted time in all. Only the range that holds the most urgent row runs; the rest are
+planned again next time, with whatever has come since.
 """
 
 from __future__ import annotations
 
-from operator import itemgetter
+import math
+from bisect import bisect_right
 
 from corkserve.dispatcher.cost import CostModel
-from corkserve.dispatcher.pieces import runs, waiting_rows
+from corkserve.dispatcher.pieces import waiting_rows
 from corkserve.dispatcher.queue import Lineup
-from corkserve.dispatcher.records import NOTICEABLE_S, Piece, Request
+from corkserve.dispatcher.records import NOTICEABLE_S, Piece
 
 _MOST_ROWS_PLANNED = 256
-
-# Rows that stay together: their length, their place in the queue, their request, their numbers.
-_Item = tuple[int, int, Request, range]
+_ALIKE = 1.1  # lengths within this factor are never parted, which keeps the search small
 
 
 def similar_lengths(
     lineup: Lineup, size: int, cost: CostModel, overhead_s: float, split: bool, cap: float
 ) -> list[Piece]:
-    """The batch of the head's first row: at most `size` rows, and `cap` rows x longest."""
+    """Up to `size` rows that are like the head's first, the most urgent first."""
     window = max(size, min(max(4 * size, 64), _MOST_ROWS_PLANNED))
-    items = sorted(_front(lineup, window, split))
+    units, lengths = _front(lineup, window, split)
+    if split:
+        by_row = sorted(lengths)
+    else:
+        repeated = ([n] * request.rows for (request, _, _), n in zip(units, lengths, strict=True))
+        by_row = sorted(length for group in repeated for length in group)
     call_s = max(cost.fixed_s + overhead_s, NOTICEABLE_S)
-    starts = _cheapest_cuts(items, size, cost, call_s, cap)
+    shortest, longest = _cheapest_range(by_row, lengths[0], size, cost, call_s, cap)
 
-    head = min(range(len(items)), key=lambda index: items[index][1])
-    stop = len(items)
-    while starts[stop] > head:
-        stop = starts[stop]
-    chosen: dict[Request, list[int]] = {}
-    for _, _, request, rows in sorted(items[starts[stop] : stop], key=itemgetter(1)):
-        chosen.setdefault(request, []).extend(rows)
-    return [piece for request, rows in chosen.items() for piece in runs(request, rows)]
+    pieces: list[Piece] = []
+    for unit, length in zip(units, lengths, strict=True):
+        if shortest <= length <= longest:
+            request, start, stop = unit
+            size -= stop - start
+            if size < 0 and pieces:
+                break
+            if pieces and pieces[-1][0] is request and pieces[-1][2] == start:
+                pieces[-1] = (request, pieces[-1][1], stop)
+            else:
+                pieces.append(unit)
+    return pieces
 
 
-def _front(lineup: Lineup, window: int, split: bool) -> list[_Item]:
-    items: list[_Item] = []
-    for request in lineup.live():
-        lengths = request.lengths
-        if split:
-            for row in waiting_rows(request, window):
-                items.append(
-                    (lengths[row] if lengths else 0, len(items), request, range(row, row + 1))
-                )
+def _front(lineup: Lineup, window: int, split: bool) -> tuple[list[Piece], list[int]]:
+    """The first rows in line, as the units that may be parted, and the length of each unit."""
+    units: list[Piece] = []
+    lengths: list[int] = []
+    for request in lineup:
+        if not request._left:
+            continue
+        own = request.lengths
+        if request.rows == 1 or not split:
+            units.append((request, 0, request.rows))
+            lengths.append(max(own) if own else 0)
         else:
-            items.append((max(lengths or [0]), len(items), request, range(request.rows)))
+            for row in waiting_rows(request, window):
+                units.append((request, row, row + 1))
+                lengths.append(own[row] if own else 0)
         window -= request._left
         if window <= 0:
             break
-    return items
+    return units, lengths
 
 
-def _cheapest_cuts(
-    items: list[_Item], size: int, cost: CostModel, call_s: float, cap: float
-) -> list[int]:
-    """For each `stop`, where the last batch starts in the cheapest cutting of `items[:stop]`."""
-    row_s = [cost.padded_row_s(item[0]) for item in items]
-    counts = [len(item[3]) for item in items]
-    padded_rows = cost.padded_rows if cost.buckets else None
-    best_s = [0.0]
-    starts = [0]
-    for last, (longest, _, _, _) in enumerate(items):
-        each_s = row_s[last]
-        rows = 0
-        least_s, least_start = float("inf"), last
-        for start in range(last, -1, -1):
-            inside = rows
-            rows += counts[start]
-            padded = padded_rows(rows) if padded_rows else rows
-            if inside and (rows > size or padded * longest > cap):
-                break
-            total_s = best_s[start] + call_s + padded * each_s
-            if total_s <= least_s:
-                least_s, least_start = total_s, start
-            elif not padded_rows and total_s > least_s + call_s:
+def _cheapest_range(
+    lengths: list[int], wanted: int, size: int, cost: CostModel, call_s: float, cap: float
+) -> tuple[int, int]:
+    """The shortest and longest of the range that holds `wanted`, in the cheapest cutting."""
+    cuts = [0]  # the places where rising `lengths` may be cut
+    while cuts[-1] < len(lengths):
+        cuts.append(bisect_right(lengths, lengths[cuts[-1]] * _ALIKE, cuts[-1]))
+
+    best_s = [0.0]  # for the rows before each cut
+    starts = [0]  # and the cut at which their last range starts
+    for last, stop in enumerate(cuts[1:]):
+        longest = lengths[stop - 1]
+        row_s = cost.padded_row_s(longest)
+        most = size if size * longest <= cap else max(1, int(cap // longest))
+        least_s, start = math.inf, last
+        for first in range(last, -1, -1):
+            rows = stop - cuts[first]
+            calls, rest = divmod(rows - 1, most)
+            if cost.buckets:
+                rows = calls * cost.padded_rows(most) + cost.padded_rows(rest + 1)
+            time_s = best_s[first] + (calls + 1) * call_s + rows * row_s
+            if time_s <= least_s:
+                least_s, start = time_s, first
+            elif time_s > least_s + call_s and not cost.buckets:
                 break  # shorter rows only waste more: they are better off in a call of their own
         best_s.append(least_s)
-        starts.append(least_start)
-    return starts
+        starts.append(start)
+
+    end = len(cuts) - 1
+    while lengths[cuts[starts[end]]] > wanted:
+        end = starts[end]
+    return lengths[cuts[starts[end]]], lengths[cuts[end] - 1]

@@ -46,7 +46,8 @@ class Line:
         self.count -= count
         self.rows -= rows
         if not self.count:
-            return  # the owner throws this line away
+            self.requests.clear()
+            return
         requests = self.requests
         while not requests[0]._left:
             requests.popleft()
@@ -80,6 +81,7 @@ class RequestQueue:
         level = self._by_priority.get(priority)
         if level is None:
             level = self._by_priority[priority] = Level(priority)
+        if not level.count:
             insort(self.levels, level, key=_PRIORITY)
         lane = level.lanes.get(request.group)
         if lane is None:
@@ -143,7 +145,6 @@ class RequestQueue:
             if not self.groups[group]:
                 del self.groups[group]
         if not level.count:
-            del self._by_priority[level.priority]
             self.levels.remove(level)
 
     def earliest_due_s(self) -> float:

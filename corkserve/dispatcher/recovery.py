@@ -26,6 +26,8 @@ class Recovery:
         self._policy = policy
         self.ceiling = policy.max_batch_size
         self.retries: deque[list[Piece]] = deque()
+        self.is_healing = False
+        """Whether the budget or the ceiling has yet to return to full, as successes make them."""
         self._budget = self._most_budget = float(max(2 * policy.max_batch_size, 32))
         self._ceiling_before_failure = self.ceiling
         self._patience = _FIRST_PATIENCE
@@ -47,11 +49,16 @@ class Recovery:
                 return pieces
         return None
 
+    def forget_dropped(self) -> None:
+        while self.retries and all(request._dropped for request, _, _ in self.retries[0]):
+            self.retries.popleft()
+
     def succeeded(self, batch: Batch) -> None:
-        if self._budget < self._most_budget:
-            earned = _CALLS_EARNED_BY_A_SUCCESS * len(batch.pieces)
-            self._budget = min(self._most_budget, self._budget + earned)
-        if self.ceiling < self._policy.max_batch_size and batch.padded_rows >= self.ceiling:
+        earned = _CALLS_EARNED_BY_A_SUCCESS * len(batch.pieces)
+        self._budget = min(self._most_budget, self._budget + earned)
+        lowered = self.ceiling < self._policy.max_batch_size
+        self.is_healing = lowered or self._budget < self._most_budget
+        if lowered and batch.padded_rows >= self.ceiling:
             self._successes += 1
             if self._successes >= self._patience:
                 self._raise_ceiling()
@@ -59,6 +66,7 @@ class Recovery:
     def failed(self, batch: Batch, out_of_memory: bool) -> list[Request]:
         """Queue the parts to run again, or else return the requests that fail."""
         policy = self._policy
+        self.is_healing = True
         requests = list(dict.fromkeys(request for request, _, _ in batch.pieces))
         is_first = batch.reason is not ReleaseReason.RETRY
         if is_first:

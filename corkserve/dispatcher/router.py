@@ -21,36 +21,42 @@ Worker = TypeVar("Worker", bound=Hashable)
 # Among many workers only a few are compared. That is quicker, and routers with the same stale
 # picture do not all rush to the same one.
 _MOST_COMPARED = 8
+_UNEVENNESS = 1.1  # between workers' shares of returning callers, before any is moved
 
 
 class _Timetable:
-    __slots__ = ("closes_s", "free_s", "load", "open_rows", "outstanding", "reply_by_s", "reported")
-
     def __init__(self, load: Load) -> None:
         self.load = load
         self.reported = False
         self.outstanding = 0  # rows sent from here and not yet answered
+        self.answered = 0  # rows, since the last report
+        self.returning = 0  # rows that its last batch's callers are expected to send here
         self.free_s = -math.inf  # when all known work ends
-        self.open_rows = 0  # in the last batch
+        self.room = 0  # for more rows in the last batch
         self.closes_s = -math.inf  # when that batch starts
+        self.awaited = 0  # rows that it would hold a batch open for, while it is idle
+        self.awaits_until_s = -math.inf
         self.reply_by_s = math.inf  # when something should have been heard
 
     def finish_s(self, rows: int, now_s: float) -> float:
         load = self.load
         end_s = max(self.free_s, now_s) + rows * load.per_row_s
-        if now_s > self.closes_s or self.open_rows + rows > load.batch_rows:
+        if now_s > self.closes_s or rows > self.room:
             end_s += load.fixed_s
+            if self.free_s > now_s:  # the callers that it is serving will be back for that batch
+                end_s += self.returning * load.per_row_s
         if self.outstanding and now_s > self.reply_by_s:  # the longer it is silent, the worse
             end_s += now_s - self.reply_by_s + self.outstanding * load.per_row_s
         return end_s
 
     def book(self, rows: int, now_s: float) -> None:
         load = self.load
-        if now_s > self.closes_s or self.open_rows + rows > load.batch_rows:
-            self.closes_s = self.free_s if self.free_s > now_s else now_s + load.gather_s
+        if now_s > self.closes_s or rows > self.room:
+            self.closes_s, self.room = self.free_s, load.batch_rows
+            if self.free_s <= now_s < self.awaits_until_s:
+                self.closes_s, self.room = now_s + load.gather_s, self.awaited
             self.free_s = max(self.free_s, now_s) + load.fixed_s
-            self.open_rows = 0
-        self.open_rows += rows
+        self.room -= rows
         self.free_s += rows * load.per_row_s
 
 
@@ -66,6 +72,7 @@ class Router(Generic[Worker]):
         self._random = random.Random(seed)
         # Until a worker says otherwise it is like the others, and before any does, rows are shared.
         self._assumed = Load(0.0, 0, 0, 1, 0.0, NOTICEABLE_S, 0.0)
+        self._usual_returning = 0.0
         self._last: Worker | None = None
         self._room = 0
         self._filling_until_s = -math.inf
@@ -100,6 +107,7 @@ class Router(Generic[Worker]):
         timetable = self._timetables.get(worker)
         if timetable is not None:
             timetable.outstanding = max(0, timetable.outstanding - rows)
+            timetable.answered += rows
 
     def report(self, worker: Worker, load: Load, now_s: float) -> None:
         """Take in a `CorkDispatcher.load`, after `done` for the replies that came with it."""
@@ -111,11 +119,21 @@ class Router(Generic[Worker]):
             timetable.reported = True
         pace = timetable.load if timetable.reported else self._assumed
         timetable.free_s = now_s + load.backlog_s
-        timetable.open_rows = load.open_rows
-        timetable.closes_s = -math.inf
+        timetable.room = load.batch_rows - load.open_rows
+        timetable.closes_s = timetable.awaits_until_s = -math.inf
         if load.open_rows:
-            last_batch_s = pace.fixed_s + load.open_rows * pace.per_row_s
-            timetable.closes_s = max(timetable.free_s - last_batch_s, now_s + load.gather_s)
+            timetable.closes_s = timetable.free_s - pace.fixed_s - load.open_rows * pace.per_row_s
+        timetable.returning = min(timetable.answered, load.batch_rows)
+        timetable.answered = 0
+        if load.gather_s and timetable.returning and load.rows == load.open_rows:
+            # It is free and awaits its callers. All but those above its share go back to it.
+            gain = 1 / (2 * len(self._workers)) if self._usual_returning else 1
+            self._usual_returning += gain * (timetable.returning - self._usual_returning)
+            share = math.ceil(self._usual_returning * _UNEVENNESS)
+            timetable.awaited = timetable.room = min(timetable.room, timetable.returning, share)
+            timetable.awaits_until_s = now_s + pace.fixed_s
+            if load.rows:
+                timetable.closes_s = now_s + load.gather_s
         if timetable.outstanding > load.rows:  # on their way when the report was made
             timetable.book(timetable.outstanding - load.rows, now_s)
         timetable.reply_by_s = timetable.free_s + self._fill_s

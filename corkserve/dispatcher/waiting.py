@@ -59,20 +59,19 @@ class Waiting:
 
     def worthwhile_wait_s(self, now_s: float) -> float:
         """How long the rows expected soon are worth waiting for. Zero if they are not."""
-        rows, cost = self.rows, self.cost
-        if self._arrivals is None or rows >= self.limit:
-            return 0.0
-        clump = self._arrivals.likeliest()
-        if not clump.expected:
+        rows, cost, arrivals = self.rows, self.cost, self._arrivals
+        if arrivals is None or not arrivals.expected or rows >= self.limit:
             return 0.0
         each = rows / self._lineup.count
-        more = min(self.limit - rows, round(clump.expected * each))
-        now_costs_s = cost.predict_s(rows)
-        # On a line this saving is the fixed cost. Room in a bucket, which is free, saves more.
-        saving_s, more = max(
-            (((rows + k) * now_costs_s - rows * cost.predict_s(rows + k)) / k, k)
-            for k in {more, min(more, cost.padded_rows(rows + 1) - rows) if cost.buckets else more}
+        most = min(self.limit, rows + round(arrivals.expected * each))
+        alone_s = cost.predict_s(rows)
+        # On a line each further row saves the fixed cost. Free room in a bucket or step saves more.
+        saving_s, size = max(
+            ((size * alone_s - rows * cost.predict_s(size)) / (size - rows), size)
+            for size in (*cost.notable_sizes, most)
+            if rows < size <= most
         )
         held_s = now_s - max(self._free_since_s, self.oldest_s)
-        longest_s = min(saving_s, now_costs_s) - held_s
-        return clump.best_wait_s(now_s, more / each, saving_s / self._lineup.count, longest_s)
+        longest_s = min(saving_s, alone_s) - held_s
+        worth_s = saving_s / self._lineup.count
+        return arrivals.best_wait_s(now_s, (size - rows) / each, worth_s, longest_s)

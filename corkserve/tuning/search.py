@@ -17,7 +17,7 @@ def best_baselines(scenario: Scenario) -> dict[str, tuple[Baseline, Outcome]]:
     most, workers = scenario.policy.max_batch_size, len(scenario.slowness)
     target_s = (scenario.policy.max_latency_ms or math.inf) / 1000
     call_s = scenario.model.mean_s(1, round(scenario.mix.median_length or 0))
-    sizes = sorted({most * 3 // 4 or 1, *(most >> n for n in range(most.bit_length()))})[::-1]
+    sizes = sorted({most, most * 3 // 4 or 1, *(1 << n for n in range(most.bit_length()))})[::-1]
     rows = sum(scenario.mix.rows) / len(scenario.mix.rows)
     callers = scenario.traffic.count if isinstance(scenario.traffic, Callers) else 0
     if 0 < callers * rows < most * workers:  # a batch of all the callers, which never has to wait

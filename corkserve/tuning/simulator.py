@@ -61,6 +61,7 @@ class _Simulation:
         self._callers = scenario.traffic if isinstance(scenario.traffic, Callers) else None
         # Separate streams, so that every policy meets the same requests.
         self._contents = Random(f"contents {scenario.seed}")
+        self._noise = Random(f"noise {scenario.seed}")
         self._random = Random(f"delays {scenario.seed}")
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
@@ -82,16 +83,15 @@ class _Simulation:
         affordable = (
             math.inf if self._callers else len(times_s) - to_beat_per_s * scenario.duration_s
         )
-        for sent_s in [*times_s, math.inf]:
+        routers: list[Router[_Station] | None] = [*self._routers] or [None]
+        for index, sent_s in enumerate([*times_s, math.inf]):
             while events and events[0][0] <= sent_s:
                 now_s, _, handle, arguments = heapq.heappop(events)
                 handle(now_s, *arguments)
             if sent_s == math.inf or outcome.late + outcome.refused + outcome.failed > affordable:
                 break
-            if self._callers:
-                self._call_again(sent_s)
-            else:
-                self._send(sent_s)
+            send = self._call_again if self._callers else self._send
+            send(sent_s, routers[index % len(routers)])
         outcome.goodput_per_s /= scenario.duration_s
         return outcome
 
@@ -101,15 +101,15 @@ class _Simulation:
     def _between(self, span_s: tuple[float, float]) -> float:
         return span_s[0] + (span_s[1] - span_s[0]) * self._random.random()
 
-    def _call_again(self, now_s: float) -> None:
+    def _call_again(self, now_s: float, router: Router[_Station] | None) -> None:
         assert self._callers is not None
         now_s += self._between(self._plumbing.turnaround_s)
         if self._callers.think_s:
             now_s += self._random.expovariate(1 / self._callers.think_s)
         if now_s < self._scenario.duration_s:
-            self._at(now_s, self._send)
+            self._at(now_s, self._send, router)
 
-    def _send(self, now_s: float) -> None:
+    def _send(self, now_s: float, router: Router[_Station] | None) -> None:
         mix, random, outcome = self._scenario.mix, self._contents, self._outcome
         rows = random.choice(mix.rows) if len(mix.rows) > 1 else mix.rows[0]
         call = _Call(rows, now_s + self._plumbing.inbound_s, priority=mix.priorities[0])
@@ -122,10 +122,8 @@ class _Simulation:
             call.lengths = mix.seen_lengths(call.true_lengths, random)
         call.bad = random.random() < mix.bad_share
         call.sent_s, call.unanswered = now_s, rows
-        call.router, call.station = None, self._stations[0]
-        if self._routers:
-            call.router = self._random.choice(self._routers)
-            call.station = call.router.pick(rows, call.arrived_s)
+        call.router = router
+        call.station = router.pick(rows, call.arrived_s) if router else self._stations[0]
         outcome.sent += 1
         outcome.bad_inputs += call.bad
         self._at(call.arrived_s + self._between(self._plumbing.link_s), self._submit, call)
@@ -163,7 +161,7 @@ class _Simulation:
             longest = max(max(call.true_lengths[start:stop]) for call, start, stop in pieces)
         slowness = station.idle.pop(0)
         model = self._scenario.model
-        elapsed_s = slowness * model.draw_s(batch.padded_rows, longest, now_s, self._random)
+        elapsed_s = slowness * model.draw_s(batch.padded_rows, longest, now_s, self._noise)
         self._outcome.batch_rows.append(batch.rows)
         self._outcome.reasons[batch.reason.value] += 1
         end_s = now_s + elapsed_s + self._plumbing.handover_s
@@ -215,7 +213,7 @@ class _Simulation:
         if call.router is not None:
             call.router.done(call.station, call.rows)
         if self._callers:
-            self._call_again(reply_s)
+            self._call_again(reply_s, call.router)  # over the same connection
 
 
 def _report(now_s: float, router: Router[_Station], station: _Station, load: Load) -> None:

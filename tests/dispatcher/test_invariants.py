@@ -44,6 +44,8 @@ class Trial:
         self.dispatcher = CorkDispatcher(self.policy)
         self.per_padded_s = random.choice([0, 0.00005])
         self.gap_s = random.choice([0.0005, 0.004, 0.03])
+        self.scale = random.choice([1, 1, 0.01])  # the least takes the express path
+        self.gap_s *= self.scale
         self.groups = random.choice([1, 1, 3])
         self.now_s = 0.0
         self.open = {}  # request: the rows not yet answered
@@ -112,7 +114,7 @@ class Trial:
         if not (policy.merge and policy.split_requests):
             assert all((start, stop) == (0, r.rows) for r, start, stop in batch.pieces)
         elapsed_s = 0.003 + batch.padded_rows * (0.0002 + self.per_padded_s * longest)
-        elapsed_s *= self.random.choices([1, 1.2, 30], [70, 29, 1])[0]
+        elapsed_s *= self.scale * self.random.choices([1, 1.2, 30], [70, 29, 1])[0]
         self.running.append((self.now_s + elapsed_s, elapsed_s, batch))
         self.running.sort(key=lambda entry: entry[0])
 
@@ -181,7 +183,7 @@ def test_ten_thousand_requests_leave_nothing_behind():
     trial = Trial(0)
     trial.policy = BatchPolicy(max_batch_size=32, max_latency_ms=200)
     trial.dispatcher = CorkDispatcher(trial.policy)
-    trial.gap_s, trial.groups, trial.per_padded_s = 0.01, 3, 0
+    trial.gap_s, trial.groups, trial.per_padded_s, trial.scale = 0.01, 3, 0, 1
     answered = []
     for _ in range(2):
         trial.endings.clear()
