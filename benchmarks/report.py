@@ -55,6 +55,8 @@ def _table(name: str, results: Results) -> str:
         return "Not run yet."
     if name == "simulated":
         return tables.scenarios(results.stored)
+    if name == "decision_cost":
+        return tables.decision_cost(results.stored)
     return tables.figures(name, results)
 
 

@@ -154,6 +154,16 @@ def scenarios(stored: dict[str, Any]) -> str:
     return markdown(["Scenario", "corkserve", *_BASELINES.values(), "Share of the best"], lines)
 
 
+def decision_cost(stored: dict[str, Any]) -> str:
+    cells: dict[str, list[str]] = {}
+    for row in stored["rows"]:
+        times = f"{number(row['submit_us'])} / {number(row['batch_us'])}"
+        cells.setdefault(row["workload"], []).append(times)
+    depths = dict.fromkeys(f"{row['queued']:,} waiting" for row in stored["rows"])
+    table = markdown(["Workload", *depths], ([name, *times] for name, times in cells.items()))
+    return f"{table}\n\nMedians of {stored['repeats']} runs."
+
+
 def _settings(chosen: dict[str, Any]) -> str:
     return (
         ", ".join(

@@ -79,6 +79,20 @@ def _overloaded(share: float) -> list[Target]:
     ]
 
 
+def _worst_growth(results: Results) -> float:
+    """The most that any of the dispatcher's costs grows from the shortest queue to the longest."""
+    rows = sorted(results.stored["rows"], key=lambda row: row["queued"])
+    longest = {row["workload"]: row for row in rows}
+    shortest = {row["workload"]: row for row in reversed(rows)}
+    return float(
+        max(
+            longest[name][cost] / shortest[name][cost]
+            for name in longest
+            for cost in ("submit_us", "batch_us")
+        )
+    )
+
+
 TARGETS = {
     "overhead": [
         _against("echo, 64 connections, throughput", "echo_64", "per_s", "bentoml", "≥ 15"),
@@ -125,5 +139,8 @@ TARGETS = {
             "%",
             "≥ 97",
         )
+    ],
+    "decision_cost": [
+        Target("cost of a decision with 10,000 waiting, against 100", _worst_growth, "x", "≤ 2")
     ],
 }
