@@ -21,6 +21,7 @@ from corkserve.dispatcher.records import NOTICEABLE_S
 _EDGES_S = [NOTICEABLE_S / 4 * 2 ** (step / 2) for step in range(39)] + [math.inf]
 _FADE = 15 / 16  # of what was learned, at each new clump
 _STEADY_MARGIN = 1.5
+_GAPS = 4  # between arrivals, before their pace means anything
 _CONVINCING = 0.5  # requests: a wait that will probably bring nobody rests on noise
 
 
@@ -29,6 +30,8 @@ class Clump:
         self.expected = 0
         """How many requests of the current clump have yet to come."""
         self._start_s = 0.0
+        self._arrived = 0
+        self._first_s = self._last_s = 0.0  # of those arrivals
         self._age_s = 0.0  # how far into the clump the accounts reach
         self._came = [0.0] * len(_EDGES_S)  # requests, by age
         self._awaited_s = [0.0] * len(_EDGES_S)  # requests x seconds spent expecting them, by age
@@ -37,6 +40,7 @@ class Clump:
     def open(self, now_s: float, expected: int) -> None:
         self._advance(now_s)
         self.expected = expected
+        self._arrived = 0
         self._start_s = now_s
         self._age_s = 0.0
         self._weight /= _FADE
@@ -49,6 +53,10 @@ class Clump:
         if self.expected:
             self._came[self._advance(now_s)] += self._weight
             self.expected -= 1
+            self._arrived += 1
+            self._last_s = now_s
+            if self._arrived == 1:
+                self._first_s = now_s
 
     def _advance(self, now_s: float) -> int:
         """Account for the time spent expecting up to now, and return the present bin."""
@@ -93,7 +101,16 @@ class Clump:
             if gain_s > best_gain_s and extra >= _CONVINCING:
                 best_s, best_gain_s = age_s - begin_s, gain_s
             index += 1
-        return best_s
+        return best_s or min(longest_s, self._straggler_wait_s(now_s, worth_s, steady_per_s))
+
+    def _straggler_wait_s(self, now_s: float, worth_s: float, steady_per_s: float) -> float:
+        """A clump that comes thick and fast is its own evidence, however unlike earlier ones."""
+        if self._arrived <= _GAPS:
+            return 0.0
+        gap_s = (self._last_s - self._first_s) / (self._arrived - 1)
+        if gap_s > worth_s or gap_s * steady_per_s * _GAPS > 1:
+            return 0.0
+        return max(0.0, self._last_s + min(2 * _GAPS * gap_s, worth_s * self.expected) - now_s)
 
 
 class Arrivals:

@@ -165,8 +165,12 @@ class CostModel:
             self._rescale(min(previous[1], miss, key=abs))
             self._agreed = 1
             return True
-        if cell and cell.surprised and not self._settled(cell):  # twice, and only here: a cliff
-            cell.count = self._fit_at = 0
+        self._surprise = (key, miss)
+        if not self._settled(cell) and (miss < 0 or (cell and cell.surprised)):
+            # No stall is quick, and one that comes twice at the same size is a cliff.
+            if cell:
+                cell.count = 0
+            self._fit_at = 0
             return True
         if cell is None:  # remember the surprise in a cell that agrees with the curve
             cell = self._cells[key] = _Cell(terms, predicted_s)
@@ -174,7 +178,6 @@ class CostModel:
         elif cell.surprised:
             cell.count = min(cell.count, _SETTLED - 1)
         cell.surprised = True
-        self._surprise = (key, miss)
         return False
 
     @staticmethod
@@ -185,8 +188,10 @@ class CostModel:
         self, cell: _Cell | None, terms: list[float], elapsed_s: float, slack: float
     ) -> bool:
         """Whether a timing that the curve missed still agrees with the timings behind the curve."""
-        if cell and cell.count >= _SETTLED:
-            return cell.time_s / slack <= elapsed_s <= cell.time_s * slack
+        if cell and cell.count and cell.time_s / slack <= elapsed_s <= cell.time_s * slack:
+            return True
+        if self._settled(cell):
+            return False
         # More work never takes less time, nor more than in proportion.
         for other in self._cells.values():
             if other.count or self._agreed <= 2:

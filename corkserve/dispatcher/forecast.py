@@ -107,8 +107,7 @@ class Forecast:
     def reply_s(self, request: Request) -> float:
         """The margin for the reply to reach the caller."""
         allowed_s = request._due_s - request.arrived_s
-        reply_s = (2 * NOTICEABLE_S + 2 * self.transit_s) * (1 + self.strain)
-        return min(reply_s, _MOST_TRANSIT * allowed_s)
+        return min(2 * NOTICEABLE_S + 2 * self.transit_s, _MOST_TRANSIT * allowed_s)
 
     def admits(self, request: Request, now_s: float, ahead_s: float) -> bool:
         """Whether a newcomer is expected to finish in time behind what is already here."""
@@ -126,7 +125,7 @@ class Forecast:
         else:
             wait_s += self.drain_s(own + others)
             run_s = self.alone_s(request, request.rows)
-        margin_s = self.reply_s(request)
+        margin_s = self.reply_s(request) * (1 + self.strain) + self._cost.error * run_s / 2
         if self.strain and request._due_s < math.inf:
             allowed_s = request._due_s - request.arrived_s
             noise_s = 3 * self._cost.error * math.sqrt(run_s * (run_s + wait_s))

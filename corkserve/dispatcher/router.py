@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from corkserve.dispatcher.policy import BatchPolicy
@@ -38,16 +38,21 @@ class _Timetable:
         self.awaits_until_s = -math.inf
         self.reply_by_s = math.inf  # when something should have been heard
 
-    def finish_s(self, rows: int, now_s: float) -> float:
+    def busy_s(self, now_s: float) -> float:
+        """How long the known work will last. The longer a reply is overdue, the longer."""
+        busy_s = max(0.0, self.free_s - now_s)
+        if self.outstanding and now_s > self.reply_by_s:
+            busy_s += now_s - self.reply_by_s + self.outstanding * self.load.per_row_s
+        return busy_s
+
+    def added_s(self, rows: int, now_s: float) -> float:
+        """How much later than that `rows` more would finish."""
         load = self.load
-        end_s = max(self.free_s, now_s) + rows * load.per_row_s
-        if now_s > self.closes_s or rows > self.room:
-            end_s += load.fixed_s
-            if self.free_s > now_s:  # the callers that it is serving will be back for that batch
-                end_s += self.returning * load.per_row_s
-        if self.outstanding and now_s > self.reply_by_s:  # the longer it is silent, the worse
-            end_s += now_s - self.reply_by_s + self.outstanding * load.per_row_s
-        return end_s
+        if now_s <= self.closes_s and rows <= self.room:
+            return rows * load.per_row_s
+        if self.free_s > now_s:  # the callers that it is serving will be back for that batch
+            rows += self.returning
+        return load.fixed_s + rows * load.per_row_s
 
     def book(self, rows: int, now_s: float) -> None:
         load = self.load
@@ -65,6 +70,8 @@ class Router(Generic[Worker]):
 
     def __init__(self, policy: BatchPolicy, *, seed: int | None = None) -> None:
         strategy = build_strategy(policy)
+        self.siblings: Sequence[Router[Worker]] = ()
+        """The routers of the methods that share each worker's slot with this one."""
         self._fill_rows = strategy.fill_rows if policy.merge else 0
         self._fill_s = strategy.fill_s
         self._timetables: dict[Worker, _Timetable] = {}
@@ -151,7 +158,12 @@ class Router(Generic[Worker]):
             timetable = self._timetables[worker]
             if not timetable.reported:
                 timetable.load = self._assumed
-            score = (timetable.finish_s(rows, now_s), timetable.outstanding)
+            wait_s = timetable.busy_s(now_s) + timetable.added_s(rows, now_s)
+            for sibling in self.siblings:
+                other = sibling._timetables.get(worker)
+                if other is not None and other.outstanding:
+                    wait_s += other.busy_s(now_s)
+            score = (wait_s, timetable.outstanding)
             if score < least:
                 best, least = worker, score
         return best

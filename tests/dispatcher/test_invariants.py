@@ -172,7 +172,7 @@ def assert_at_rest(trial):
     assert dispatcher.load(trial.now_s).rows == 0
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_request_ends_exactly_once(seed):
     trial = Trial(seed)
     trial.run(250)

@@ -1,0 +1,90 @@
+"""A run as one HTML file, with no scripts and no outside assets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from html import escape
+from importlib.resources import files
+
+from corkserve._version import __version__
+from corkserve.tuning.bench.plots import plot
+from corkserve.tuning.bench.steps import PERCENTILES, Step, Terms
+from corkserve.tuning.bench.table import figure, rows
+
+
+def html_report(url: str, steps: Sequence[Step], terms: Terms) -> str:
+    when = datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
+    closed = [step for step in steps if step.concurrency is not None]
+    opened = [step for step in steps if step.concurrency is None]
+    style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Load test of {escape(url)}</title><style>{style}</style></head><body>
+<header><p class="kicker">Load test</p><h1>{escape(url)}</h1>
+<p class="note">{terms.duration_s:g} s a step, after {terms.warmup_s:g} s of warm-up. {when}.</p>
+</header>
+{_headlines(steps, terms)}
+{_section("Closed loop", "Each caller sends again as soon as it is answered.", closed, terms)}
+{_section("Open loop", "Poisson arrivals, each timed from when it was due.", opened, terms)}
+<footer>corkserve {__version__}. Latencies are those of successful answers.</footer>
+</body></html>
+"""
+
+
+def _headlines(steps: Sequence[Step], terms: Terms) -> str:
+    best = max(steps, key=lambda step: step.goodput_per_s)
+    within = f" within {terms.latency_ms:g} ms" if terms.latency_ms else ""
+    cards = [
+        (best.goodput_per_s, f"answers a second{within}, at best ({best.label})"),
+        (best.latency_ms.get("p99"), "ms at the 99th percentile, at that load"),
+        (best.mean_batch_size, "rows in the mean batch, at that load"),
+        (best.cost_per_thousand, f"for 1,000 answers, at {terms.price_per_hour or 0:g} an hour"),
+    ]
+    shown = (f"<li><b>{figure(value)}</b>{text}</li>" for value, text in cards if value is not None)
+    return f'<ul class="cards">{"".join(shown)}</ul>'
+
+
+def _section(title: str, about: str, steps: Sequence[Step], terms: Terms) -> str:
+    if not steps:
+        return ""
+    head, *body = rows(steps, terms)
+    table = _row("th", head) + "".join(_row("td", row) for row in body)
+    warnings = "".join(
+        f'<p class="warning"><b>{step.label}.</b> {escape(text)}</p>'
+        for step in steps
+        for text in step.warnings
+    )
+    return (
+        f'<section><h2>{title}</h2><p class="note">{about}</p>'
+        f'<div class="scroll"><table>{table}</table></div>{warnings}'
+        f'<div class="plots">{_plots(steps, terms)}</div></section>'
+    )
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+def _plots(steps: Sequence[Step], terms: Terms) -> str:
+    target = terms.latency_ms
+    x_title = "Callers" if steps[0].concurrency else "Requests offered a second"
+    loads = [f"{step.concurrency or step.rate:,.10g}" for step in steps]
+    rates = {"answered": [step.throughput_per_s for step in steps]}
+    if target:
+        rates["in time"] = [step.goodput_per_s for step in steps]
+    if any(step.refused for step in steps):
+        rates["refused"] = [step.refused / terms.duration_s for step in steps]
+    tails = {name: [step.latency_ms.get(name) for step in steps] for name in ("p50", "p95", "p99")}
+    names = [*(f"p{each:g}" for each in PERCENTILES), "max"]
+    spreads = {step.label: [step.latency_ms.get(name) for name in names] for step in steps}
+    sizes = {"rows": [step.mean_batch_size for step in steps]}
+    return "".join(
+        [
+            plot("Requests a second", x_title, loads, rates),
+            plot("Latency, ms", x_title, loads, tails, is_log=True, target=target),
+            plot("Mean batch size", x_title, loads, sizes),
+            plot("Spread of latency, ms", "Percentile", names, spreads, is_log=True, target=target),
+        ]
+    )

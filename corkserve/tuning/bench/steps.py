@@ -1,0 +1,181 @@
+"""One step of load, and its figures.
+
+Rates count the answers that arrived after the warm-up and before the load stopped, so a backlog
+that is worked off afterwards adds nothing. Latencies and outcomes belong to the requests that were
+due in that time, however late they ended.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import resource
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from corkserve.tuning import load
+from corkserve.tuning.bench.remote import Batches, Remote
+from corkserve.tuning.load.generator import MAX_IN_FLIGHT, OnTick
+
+PERCENTILES = (10, 25, 50, 75, 90, 95, 99, 99.9)
+_REFUSALS = (429, 503)
+_BUSY_CPU = 0.85
+_LATE_MS, _LATE_SHARE = 2, 0.1  # A delay in sending matters above both: the second is of latency.
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What all steps of a run share."""
+
+    duration_s: float
+    warmup_s: float
+    timeout_s: float = 30
+    latency_ms: float | None = None
+    price_per_hour: float | None = None
+
+
+@dataclass
+class Step:
+    """The fields are the keys of `corkserve bench --json`."""
+
+    concurrency: int | None
+    rate: float | None
+    requests: int = 0
+    answered: int = 0
+    late: int = 0
+    refused: int = 0
+    errors: int = 0
+    statuses: dict[str, int] = field(default_factory=dict)
+    throughput_per_s: float = 0
+    goodput_per_s: float = 0
+    latency_ms: dict[str, float] = field(default_factory=dict)  # Empty if nothing was answered.
+    mean_batch_size: float | None = None
+    cost_per_thousand: float | None = None
+    generator_cpu: float = 0  # Cores.
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        if self.concurrency is None:
+            return f"{self.rate:,.10g}/s"
+        return f"{self.concurrency:,} caller{'s' * (self.concurrency > 1)}"
+
+
+class Runner:
+    """Runs steps against one server."""
+
+    def __init__(self, remote: Remote, payloads: Sequence[load.Payload], terms: Terms) -> None:
+        self.remote = remote
+        self.terms = terms
+        self.requests = [payload.to_bytes(remote.address) for payload in payloads]
+        # A file is often sorted, and like requests that arrive together batch unusually well.
+        Random(0).shuffle(self.requests)
+        _allow_sockets()
+
+    def run(self, step: Step, on_tick: OnTick = None) -> Step:
+        """Send the load that `step` names, and fill in the rest of it."""
+        before = self.remote.batches()
+        started_s, cpu_s = time.perf_counter(), time.thread_time()
+        calls = self._send(step, on_tick)
+        cpu_s, wall_s = time.thread_time() - cpu_s, time.perf_counter() - started_s
+        step.generator_cpu = cpu_s / min(wall_s, self.terms.warmup_s + self.terms.duration_s)
+        summarise(step, calls, self.terms)
+        step.mean_batch_size = _mean_batch_size(before, self.remote.batches())
+        return step
+
+    def _send(self, step: Step, on_tick: OnTick) -> list[load.Call]:
+        address, terms, requests = self.remote.address, self.terms, itertools.cycle(self.requests)
+        seconds = terms.warmup_s + terms.duration_s
+        if step.concurrency is not None:
+            return load.closed_loop(
+                address,
+                requests,
+                callers=step.concurrency,
+                seconds=seconds,
+                patience_s=terms.timeout_s,
+                keep_bodies=False,
+                on_tick=on_tick,
+            )
+        assert step.rate is not None
+        # Enough for every request to take the whole target. More are opened if need be.
+        connections = 16 + int(step.rate * (terms.latency_ms or 50) / 1000)
+        return load.open_loop(
+            address,
+            zip(load.poisson(step.rate, seconds, seed=0), requests, strict=False),
+            connections=min(connections, 1024),
+            patience_s=terms.timeout_s,
+            keep_bodies=False,
+            on_tick=on_tick,
+        )
+
+
+def summarise(step: Step, calls: Sequence[load.Call], terms: Terms) -> None:
+    start_s, end_s = terms.warmup_s, terms.warmup_s + terms.duration_s
+    target_ms = terms.latency_ms or math.inf
+    due = [call for call in calls if call.due_s >= start_s]
+    latencies = sorted(call.latency_ms for call in due if 200 <= call.status < 300)
+    arrived = [c.latency_ms for c in calls if 200 <= c.status < 300 and start_s <= c.done_s < end_s]
+    statuses = Counter(call.status for call in due)
+    step.requests, step.answered = len(due), len(latencies)
+    step.late = sum(each > target_ms for each in latencies)
+    step.refused = sum(statuses[status] for status in _REFUSALS)
+    step.errors = step.requests - step.answered - step.refused
+    step.statuses = {str(status or "none"): count for status, count in sorted(statuses.items())}
+    step.throughput_per_s = len(arrived) / terms.duration_s
+    step.goodput_per_s = sum(each <= target_ms for each in arrived) / terms.duration_s
+    if latencies:
+        step.latency_ms = {f"p{each:g}": _percentile(latencies, each) for each in PERCENTILES}
+        step.latency_ms |= {"max": latencies[-1], "mean": sum(latencies) / len(latencies)}
+    if terms.price_per_hour is not None and step.goodput_per_s:
+        step.cost_per_thousand = 1000 * terms.price_per_hour / 3600 / step.goodput_per_s
+    step.warnings = _warnings(step, due)
+
+
+def _warnings(step: Step, due: Sequence[load.Call]) -> list[str]:
+    found = []
+    delays_ms = sorted((c.sent_s - c.due_s) * 1000 for c in due if c.sent_s < math.inf)
+    late_ms = _percentile(delays_ms, 95) if delays_ms else 0
+    if step.generator_cpu > _BUSY_CPU:
+        found.append(
+            f"The generator was the bottleneck: its one thread used {step.generator_cpu:.0%} of a "
+            "core. The server may be faster than shown. Run several copies of bench at once."
+        )
+    elif late_ms > max(_LATE_MS, _LATE_SHARE * step.latency_ms.get("p95", 0)):
+        found.append(
+            f"The generator was the bottleneck: it sent 5% of requests over {late_ms:.1f} ms late, "
+            "which counts as latency. Run it on a machine with a free core."
+        )
+    if unsent := len(due) - len(delays_ms):
+        found.append(
+            f"{unsent:,} requests were never sent, because {MAX_IN_FLIGHT:,} were unanswered. "
+            "They count as errors. Lower the rate."
+        )
+    if step.errors:
+        counts = (f"{name}: {count:,}" for name, count in step.statuses.items())
+        found.append(f"Latencies leave out the errors. Requests by status: {', '.join(counts)}.")
+    if not due:
+        found.append("No request was due after the warm-up. Raise --duration.")
+    return found
+
+
+def _percentile(ordered: Sequence[float], percent: float) -> float:
+    return ordered[max(0, math.ceil(round(len(ordered) * percent / 100, 6)) - 1)]
+
+
+def _mean_batch_size(before: Mapping[str, Batches], after: Mapping[str, Batches]) -> float | None:
+    """Of the method that ran the most rows meanwhile."""
+    ran = [totals - before.get(name, Batches()) for name, totals in after.items()]
+    busiest = max(ran, key=lambda each: each.rows, default=Batches())
+    return busiest.rows / busiest.count if busiest.count > 0 else None
+
+
+def _allow_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_IN_FLIGHT if hard == resource.RLIM_INFINITY else min(2 * MAX_IN_FLIGHT, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

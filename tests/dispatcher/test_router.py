@@ -1,0 +1,76 @@
+from collections import Counter
+
+import pytest
+
+from corkserve.dispatcher import BatchPolicy, Load, Router
+
+IDLE = Load(
+    backlog_s=0, rows=0, open_rows=0, batch_rows=16, fixed_s=0.02, per_row_s=0.001, gather_s=0
+)
+
+
+def router(workers="ab", **policy):
+    made = Router(BatchPolicy(max_batch_size=16, max_latency_ms=None, **policy), seed=0)
+    for worker in workers:
+        made.add(worker)
+    return made
+
+
+def test_rows_are_shared_evenly_before_any_report():
+    r = router()
+    assert Counter(r.pick(16, 0) for _ in range(32)) == {"a": 16, "b": 16}
+
+
+def test_work_that_only_a_report_shows_is_avoided_until_it_should_be_over():
+    r = router()
+    r.report("a", IDLE._replace(backlog_s=1.0), 0)
+    r.report("b", IDLE._replace(per_row_s=0.002), 0)
+    assert r.pick(1, 0) == "b"
+    r.done("b", 1)
+    assert r.pick(1, 1.5) == "a"
+
+
+def test_a_slower_worker_gets_less():
+    r = router()
+    r.report("a", IDLE, 0)
+    r.report("b", IDLE._replace(fixed_s=0.06, per_row_s=0.003), 0)
+    picks = Counter(r.pick(16, 0) for _ in range(400))
+    assert picks["a"] == pytest.approx(300, abs=2)
+
+
+def test_a_worker_that_stops_answering_stops_getting_calls():
+    r = router()
+    picks = []
+    for step in range(50):
+        picks.append(r.pick(1, step * 0.1))
+        if picks[-1] == "b":
+            r.done("b", 1)
+            r.report("b", IDLE, step * 0.1 + 0.021)
+    assert picks.count("a") == 1
+
+
+def test_a_worker_held_by_a_sibling_method_is_avoided():
+    slow, quick = router(), router()
+    quick.siblings = [slow]
+    held = slow.pick(1, 0)
+    for now_s in (0.0001, 1, 60):
+        picked = quick.pick(1, now_s)
+        assert picked != held
+        quick.done(picked, 1)
+
+
+def test_a_fixed_window_fills_one_batch_before_the_next():
+    r = router(strategy="fixed_window", strategy_options={"max_wait_ms": 50})
+    assert "".join(r.pick(4, 0) for _ in range(8)) == "aaaabbbb"
+
+
+def test_workers_come_and_go():
+    r = router(range(20), strategy="fixed_window", strategy_options={"max_wait_ms": 50})
+    while (gone := r.pick(1, 0)) != 19:
+        r.remove(gone)
+        r.done(gone, 1)
+        r.report(gone, IDLE, 0)
+    r.remove(19)
+    assert r.pick(1, 0) != 19
+    with pytest.raises(LookupError, match="no worker"):
+        router("").pick(1, 0)
