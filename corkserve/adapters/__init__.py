@@ -1,0 +1,1 @@
+"""Front doors for code and models that were written for other servers."""

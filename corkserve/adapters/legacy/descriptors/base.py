@@ -1,0 +1,79 @@
+"""What every descriptor does."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from typing_extensions import Self
+
+from corkserve.exceptions import UnsupportedFeature
+from corkserve.framework.codecs import forms, media
+from corkserve.framework.codecs.base import Response
+from corkserve.framework.codecs.limits import BodyLimits
+from corkserve.framework.codecs.uploads import Upload
+
+Schema = dict[str, Any]
+
+
+class IODescriptor(ABC):
+    """`read` and `write` raise `ValueError` for a value that does not fit."""
+
+    mime_type = "application/json"
+    sample: Any = None
+
+    def __init_subclass__(cls, **_registration: Any) -> None:
+        if vars(cls).keys() & {"from_http_request", "to_http_response"}:
+            raise UnsupportedFeature(
+                f"{cls.__name__} is a custom descriptor, which corkserve cannot run. Use "
+                "corkserve.io.File, and convert the bytes in the API function."
+            )
+
+    @classmethod
+    def from_sample(cls, sample: Any, **options: Any) -> Self:
+        """A descriptor for values like `sample`, which is also the example in the API's docs."""
+        descriptor = cls(**options)
+        descriptor.sample = descriptor._learn(sample)
+        return descriptor
+
+    def _learn(self, sample: Any) -> Any:
+        """Fill the options that were not given. Returns the sample as plain data, if it has any."""
+        return None
+
+    @abstractmethod
+    def read(self, body: Upload, limits: BodyLimits) -> Any: ...
+
+    @abstractmethod
+    def write(self, value: Any, accept: bytes) -> Response: ...
+
+    @abstractmethod
+    def schema(self) -> Schema:
+        """In the dialect of `codecs.schemas`."""
+
+    def documented(self) -> Schema:
+        return self.schema() | ({} if self.sample is None else {"examples": [self.sample]})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def content_type_of(body: Upload) -> bytes:
+    return (body.content_type or "").encode("latin-1")
+
+
+def form_of(body: Upload, limits: BodyLimits) -> forms.Form | None:
+    content_type = content_type_of(body)
+    if media.media_type(content_type) != media.MULTIPART:
+        return None
+    return forms.read_multipart(body.data, content_type, limits.max_multipart_parts)
+
+
+def check_shape(name: str, kind: str, wanted: Sequence[int], found: Sequence[int]) -> None:
+    if len(wanted) != len(found) or any(
+        w not in (-1, f) for w, f in zip(wanted, found, strict=True)
+    ):
+        raise ValueError(
+            f'{name}: Expecting {kind} of shape "{tuple(wanted)}", '
+            f'but "{tuple(found)}" was received.'
+        )

@@ -1,0 +1,201 @@
+"""Frames and series. pandas parses them, so columns get the types that they got in BentoML."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from corkserve.adapters.legacy.descriptors.base import (
+    IODescriptor,
+    Schema,
+    check_shape,
+    content_type_of,
+)
+from corkserve.adapters.legacy.descriptors.text import read_json
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.codecs import media
+from corkserve.framework.codecs.base import Response
+from corkserve.framework.codecs.errors import shorten
+from corkserve.framework.codecs.limits import BodyLimits
+from corkserve.framework.codecs.uploads import Upload
+
+_TYPES = {
+    "json": "application/json",
+    "csv": "text/csv",
+    "parquet": "application/vnd.apache.parquet",
+}
+_FORMATS = {kind.encode(): name for name, kind in _TYPES.items()} | {media.BINARY: "parquet"}
+_ORIENTS = ("records", "split", "index", "columns", "values", "table")
+
+
+class _Table(IODescriptor):
+    _kind: str  # The class's name in pandas.
+
+    def __init__(
+        self,
+        orient: str = "records",
+        dtype: Any = None,
+        enforce_dtype: bool = False,
+        shape: Sequence[int] | None = None,
+        enforce_shape: bool = False,
+    ) -> None:
+        if orient not in _ORIENTS:
+            raise ConfigurationError(f"orient is {orient!r}. Use one of: {', '.join(_ORIENTS)}.")
+        self._orient = orient
+        self._dtype = dtype
+        self._enforce_dtype = enforce_dtype
+        self._shape = shape
+        self._enforce_shape = enforce_shape
+
+    def _learn(self, sample: Any) -> Any:
+        import pandas
+
+        table = getattr(pandas, self._kind)(sample)
+        if self._dtype is None:
+            self._dtype = dict(table.dtypes) if table.ndim == 2 else table.dtype
+        self._shape = table.shape if self._shape is None else self._shape
+        return json.loads(table.to_json(orient=self._orient))
+
+    def read(self, body: Upload, limits: BodyLimits) -> Any:
+        try:
+            table = self._parse(body, limits)
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # pandas raises many kinds for a body that is no table.
+            raise ValueError(
+                f"The body is not a {self._kind}: {shorten(str(error), 300)}"
+            ) from None
+        return self._checked(table)
+
+    def _parse(self, body: Upload, limits: BodyLimits) -> Any:
+        import pandas
+
+        from corkserve.framework.codecs.frames import _check_records as check_records
+
+        value = read_json(body, limits)
+        if isinstance(value, dict) and self._orient == "table":
+            value = value.get("data")
+        if not isinstance(value, list | dict):
+            raise ValueError("expected a list or an object")
+        rows = value.values() if isinstance(value, dict) else value
+        check_records([row for row in rows if isinstance(row, dict)], None)
+        options: Any = {
+            "orient": self._orient,
+            "typ": "frame" if self._kind == "DataFrame" else "series",
+            "dtype": self._dtype if self._enforce_dtype else None,
+        }
+        return pandas.read_json(_text_of(body), **options)
+
+    def write(self, value: Any, accept: bytes) -> Response:
+        import pandas
+
+        if not isinstance(value, getattr(pandas, self._kind)):
+            raise ValueError(f"expected a pandas.{self._kind}, not a {type(value).__name__}")
+        return self._render(self._checked(value))
+
+    def _render(self, table: Any) -> Response:
+        return 200, media.JSON, table.to_json(orient=self._orient).encode(), ()
+
+    def _checked(self, table: Any) -> Any:
+        if self._shape is not None and self._enforce_shape:
+            check_shape(type(self).__name__, self._kind, self._shape, table.shape)
+        return table
+
+
+def _text_of(body: Upload) -> io.StringIO:
+    # As a file, since pandas takes bare text for a path or a URL.
+    return io.StringIO(media.decode_text(body.data, content_type_of(body)))
+
+
+class PandasDataFrame(_Table):
+    """JSON, CSV or Parquet, by the request's Content-Type. Results are in `default_format`."""
+
+    _kind = "DataFrame"
+
+    def __init__(
+        self,
+        orient: str = "records",
+        columns: Sequence[str] | None = None,
+        apply_column_names: bool = False,
+        dtype: Any = None,
+        enforce_dtype: bool = False,
+        shape: Sequence[int] | None = None,
+        enforce_shape: bool = False,
+        default_format: str = "json",
+    ) -> None:
+        super().__init__(orient, dtype, enforce_dtype, shape, enforce_shape)
+        self._format = default_format.lower()
+        if self._format not in _TYPES:
+            raise ConfigurationError(
+                f"default_format is {default_format!r}. Use json, csv or parquet."
+            )
+        self.mime_type = _TYPES[self._format]
+        self._columns = [] if columns is None else list(columns)
+        self._apply_column_names = apply_column_names
+
+    def _learn(self, sample: Any) -> Any:
+        import pandas
+
+        self._columns = self._columns or list(map(str, pandas.DataFrame(sample).columns))
+        return super()._learn(sample)
+
+    def _parse(self, body: Upload, limits: BodyLimits) -> Any:
+        import pandas
+
+        kind = _FORMATS.get(media.media_type(content_type_of(body)), self._format)
+        if kind == "parquet" and (self._format == kind or body.data.startswith(b"PAR1")):
+            return pandas.read_parquet(io.BytesIO(body.data))
+        if (self._format if kind == "parquet" else kind) == "csv":
+            return pandas.read_csv(
+                _text_of(body), dtype=self._dtype if self._enforce_dtype else None
+            )
+        return super()._parse(body, limits)
+
+    def _render(self, table: Any) -> Response:
+        if self._format == "csv":
+            return 200, b"text/csv; charset=utf-8", table.to_csv().encode(), ()
+        if self._format == "parquet":
+            return 200, self.mime_type.encode(), table.to_parquet(), ()
+        return super()._render(table)
+
+    def _checked(self, table: Any) -> Any:
+        if self._apply_column_names:
+            if len(self._columns) != table.shape[1]:
+                raise ValueError(
+                    f"Expected the columns {self._columns}, but found {table.shape[1]}."
+                )
+            table = table.set_axis(self._columns, axis="columns")
+        return super()._checked(table)
+
+    def schema(self) -> Schema:
+        if self._orient not in ("records", "columns"):
+            return {}
+        named = {"columns": self._columns} if self._columns else {}
+        return {"type": "dataframe", "orient": self._orient, **named}
+
+
+class PandasSeries(_Table):
+    """JSON: a list, with the default `orient`."""
+
+    _kind = "Series"
+
+    def _checked(self, table: Any) -> Any:
+        from corkserve.framework.codecs.tensors import cast
+
+        if self._dtype is not None and table.dtype != self._dtype:
+            import numpy
+
+            try:
+                cast(table.to_numpy(), numpy.dtype(self._dtype))  # Refuses what would change.
+                table = table.astype(self._dtype)
+            except (ValueError, TypeError):
+                if self._enforce_dtype:
+                    raise ValueError(
+                        f"Expected a series of {self._dtype}, not of {table.dtype}."
+                    ) from None
+        return super()._checked(table)
+
+    def schema(self) -> Schema:
+        return {"type": "array", "items": {"type": "number"}} if self._orient == "records" else {}

@@ -1,0 +1,142 @@
+"""`Service`: API functions in front of runners.
+
+The functions become the methods of an entry runner, which depends on the user's runners.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from corkserve.adapters.legacy.api_function import ApiFunction
+from corkserve.adapters.legacy.descriptors.base import IODescriptor
+from corkserve.adapters.legacy.runner import Runner
+from corkserve.adapters.store.tags import checked_name
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.application import Application
+from corkserve.framework.context import Context
+from corkserve.framework.mounts import with_mounts
+from corkserve.framework.web import WebParts
+from corkserve.observability.meters import API_SERVER_NAMESPACE
+from corkserve.runners.description import RunnerDescription, callers_first
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from corkserve.adapters.store.model import Model
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Service(WebParts):
+    def __init__(
+        self,
+        name: str,
+        *,
+        runners: Sequence[Runner] | None = None,
+        models: Sequence[Model] | None = None,
+    ) -> None:
+        super().__init__()
+        self.name = checked_name(name, "a service's name")
+        self.runners = list(dict.fromkeys(runners or ()))
+        self.models = list(models or ())
+        self.apis: dict[str, ApiFunction] = {}
+        self._on_startup: list[Callable[[Any], Any]] = []
+        self._on_shutdown: list[Callable[[Any], Any]] = []
+        self._on_deployment: list[Callable[[], Any]] = []
+        for runner in self.runners:
+            if not isinstance(runner, Runner):
+                raise ConfigurationError(
+                    f"The runners of {self.name} must be made by Runner(...) or by a model's "
+                    f"to_runner(), but one is {runner!r}."
+                )
+
+    def api(
+        self,
+        input: IODescriptor,
+        output: IODescriptor,
+        *,
+        name: str | None = None,
+        doc: str | None = None,
+        route: str | None = None,
+    ) -> Callable[[F], F]:
+        """Serve a function at `POST /<its name>`, or at `route`."""
+
+        def add(function: F) -> F:
+            api = ApiFunction(function, input, output, name, doc, route)
+            if self.apis.setdefault(api.name, api) is not api:
+                raise ConfigurationError(
+                    f"{self.name} has two APIs named {api.name!r}. Give one another name=."
+                )
+            return function
+
+        return add
+
+    def on_startup(self, hook: F) -> F:
+        """Run `hook(context)` in each process that runs the API functions, before any request."""
+        self._on_startup.append(_with_context(hook))
+        return hook
+
+    def on_shutdown(self, hook: F) -> F:
+        """Run `hook(context)` in each such process, after the last request."""
+        self._on_shutdown.append(_with_context(hook))
+        return hook
+
+    def on_deployment(self, hook: F) -> F:
+        """Run `hook()` once, before any worker starts."""
+        self._on_deployment.append(hook)
+        return hook
+
+    @functools.cached_property
+    def asgi_app(self) -> ASGIApp:
+        """The whole service in this process, for a test client."""
+        from corkserve.framework.in_process import InProcessApp
+
+        return InProcessApp(self.application())
+
+    @property
+    def __corkserve__(self) -> Service:
+        return self
+
+    def application(self) -> Application:
+        runners = [runner._description for runner in self.runners if not runner.embedded]
+        names = {each.name for runner in runners for each in callers_first(runner)}
+        runners_stream = any(m.method.is_stream for r in self.runners for m in r.runner_methods)
+        lowered = [api.lower(runners_stream) for api in self.apis.values()]
+        entry = RunnerDescription(
+            # A service is often named after its model, as its runner is.
+            f"{self.name}-api" if self.name in names else self.name,
+            self._start_embedded,
+            {method.name: method for method, _ in lowered},
+            dependencies=runners,
+            on_startup=self._on_startup,
+            on_shutdown=self._on_shutdown,
+            # Sync functions ran on a pool of threads in BentoML, so they are safe to run at once.
+            defaults={"threads": "auto"},
+            shown_name=self.name,
+        )
+        return Application(
+            with_mounts(entry, self.mounts),
+            [route for _, route in lowered],
+            on_deployment=self._on_deployment,
+            mounts=self.mounts,
+            middleware=self.middleware,
+            metrics_namespace=API_SERVER_NAMESPACE,
+            names_runner=False,
+            has_schema=False,
+        )
+
+    def _start_embedded(self) -> Service:
+        for runner in self.runners:
+            if runner.embedded and runner._local is None:
+                runner.init_local(quiet=True)
+        return self
+
+    def __repr__(self) -> str:
+        return f"Service(name={self.name!r})"
+
+
+def _with_context(hook: Callable[..., Any]) -> Callable[[Any], Any]:
+    return lambda _: hook(Context()) if inspect.signature(hook).parameters else hook()

@@ -1,0 +1,49 @@
+"""scikit-learn estimators and pipelines, saved with joblib."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from typing_extensions import Unpack
+
+from corkserve.adapters.store.frameworks import common
+from corkserve.adapters.store.model import Model
+from corkserve.adapters.store.tags import Tag
+
+OPTIONS = ("partial_kwargs",)
+_FILE = "saved_model.pkl"
+
+
+def save_model(name: Tag | str, model: Any, **options: Unpack[common.SaveOptions]) -> Model:
+    """Save an estimator. The default signature is `predict`, not batchable."""
+    sklearn = common.require("sklearn")
+    if not isinstance(model, sklearn.base.BaseEstimator):
+        raise TypeError(f"Expected a scikit-learn estimator, not a {type(model).__name__}.")
+    with common.saving(
+        "sklearn",
+        name,
+        options,
+        default_method="predict",
+        has_method=common.methods_of(model),
+        library=sklearn,
+    ) as saved:
+        common.require("joblib").dump(model, saved.path_of(_FILE))
+    return saved
+
+
+def get(tag_like: common.ModelLike) -> Model:
+    return common.find("sklearn", tag_like)
+
+
+def load_model(bento_model: common.ModelLike) -> Any:
+    path = get(bento_model).path_of(_FILE)
+    common.require("sklearn")
+    return common.require("joblib").load(path)
+
+
+class SklearnRunnable(common.ModelRunnable):
+    def __init__(self) -> None:
+        self.model = load_model(self.saved)
+
+
+to_runnable = SklearnRunnable.for_model

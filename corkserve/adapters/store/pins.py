@@ -1,0 +1,38 @@
+"""Gives `latest` one meaning in all of a server's processes, including those that are restarted.
+
+The first process to ask leaves its answer in the server's folder, as a link that only one can make.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+_SERVER_FOLDER = "_CORKSERVE_SERVER_FOLDER"
+
+
+def pinned_version(name: str, find_latest: Callable[[], str]) -> str:
+    pin = _pin(name)
+    if pin is None:
+        return find_latest()
+    with contextlib.suppress(FileNotFoundError):
+        return os.readlink(pin)
+    version = find_latest()
+    try:
+        pin.symlink_to(version)
+    except FileExistsError:
+        return pinned_version(name, find_latest)
+    return version
+
+
+def unpin(name: str) -> None:
+    """A server that saves or deletes a model itself means to see the change."""
+    if pin := _pin(name):
+        pin.unlink(missing_ok=True)
+
+
+def _pin(name: str) -> Path | None:
+    folder = os.environ.get(_SERVER_FOLDER)
+    return Path(folder, f"latest-{name}") if folder and os.path.isdir(folder) else None

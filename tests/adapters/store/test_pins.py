@@ -1,0 +1,44 @@
+import os
+
+from corkserve import picklable_model
+from tests.support.serving import serve_source, wait_until
+
+SOURCE = """
+    import corkserve as bentoml
+
+    runner = bentoml.picklable_model.get("m:latest").to_runner()
+    Model = bentoml.runner_service(runner, workers=1)
+
+    @bentoml.service
+    class Front:
+        model = bentoml.depends(Model)
+        eager = bentoml.models.get("m")
+        lazy = bentoml.models.BentoModel("m:latest")
+
+        @bentoml.api
+        def versions(self) -> dict:
+            version, pid = self.model.__call__()
+            return {
+                "runner": version,
+                "pid": pid,
+                "attributes": [self.eager.tag.version, self.lazy.tag.version],
+                "asked_now": bentoml.models.get("m").tag.version,
+            }
+"""
+
+
+def save(version):
+    picklable_model.save_model(f"m:{version}", lambda: (version, os.getpid()))
+
+
+def test_latest_is_one_version_for_as_long_as_a_server_runs(home, tmp_path):
+    save("one")
+    with serve_source(SOURCE, tmp_path, env={"CORKSERVE_HOME": str(home)}) as server:
+        save("two")
+        before = server.post("/versions").json()
+        server.children()["m:1"].kill()
+        wait_until(lambda: server.post("/versions").json().get("pid") not in (None, before["pid"]))
+        after = server.post("/versions").json()
+    for seen in (before, after):
+        assert (seen["runner"], seen["attributes"]) == ("one", ["one", "one"])
+        assert seen["asked_now"] == "two"
