@@ -8,10 +8,19 @@ from typing import Any
 import click
 
 from corkserve._version import __version__
+from corkserve.cli.refusals import refusal
 from corkserve.exceptions import CorkserveException
 
-_COMMANDS = ("config", "serve")
-_ALIASES = {"serve-http": "serve"}
+_COMMANDS = ("config", "models", "serve")
+_ALIASES = {"serve-http": "serve", "model": "models"}
+_BENTOML_COMMANDS = (
+    *("build", "containerize", "list", "get", "delete", "export", "import", "push", "pull"),
+    *("deploy", "deployment", "cloud", "code", "secret", "api-token", "env", "serve-grpc"),
+)
+_ADVICE = (
+    "corkserve serves HTTP from source, and has no Bentos, images or cloud. Install your code and "
+    "its dependencies wherever you deploy, and run `corkserve serve` there."
+)
 
 
 class _Commands(click.Group):
@@ -20,6 +29,8 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         name = _ALIASES.get(cmd_name, cmd_name)
+        if name in _BENTOML_COMMANDS:
+            return refusal(name, _ADVICE)
         if name not in _COMMANDS:
             return None
         name = name.replace("-", "_")
