@@ -27,6 +27,7 @@ __all__ = [
     "StateException",
     "UnprocessableEntity",
     "UnsupportedFeature",
+    "WorkerLost",
 ]
 
 
@@ -91,6 +92,12 @@ class DeadlineExceeded(CorkserveException):
 
 class RowCountError(CorkserveException):
     """A batchable method did not return one row for each row that it was given."""
+
+    is_public = True
+
+
+class WorkerLost(CorkserveException):
+    """The worker died while it ran the call, and the call may not or need not run again."""
 
     is_public = True
 

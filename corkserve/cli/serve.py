@@ -90,9 +90,10 @@ async def _run(supervisor: Supervisor, watched: entries.Target | None) -> None:
             log.info("Stopping once the requests under way are answered. Ctrl-C again forces it.")
             stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, on_signal)
+    loop.add_signal_handler(signal.SIGTERM, on_signal)
+    loop.add_signal_handler(signal.SIGHUP, supervisor.renew_workers)
     if watched is None:
         await supervisor.run(stop)
     else:
@@ -109,7 +110,7 @@ async def _run_reloading(
     # Bytecode is dated in whole seconds, so a quick edit could be served from a stale cache.
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     sources = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml"))
-    changes = watchfiles.awatch(locate(*target)[0], watch_filter=sources, stop_event=stop)
+    changes = watchfiles.awatch(locate(*target).folder, watch_filter=sources, stop_event=stop)
 
     async def wait_for_change(restart: asyncio.Event) -> None:
         if changed := await anext(changes, None):

@@ -35,6 +35,19 @@ def server_settings(winners: Winners) -> settings.ServerSettings:
             timeout_s=winners["runner_probe.timeout"].value,
         ),
         max_request_bytes=winners["max_request_size"].value,
+        limits=settings.LimitSettings(
+            request_rows=winners["max_request_rows"].value,
+            header_bytes=winners["max_header_size"].value,
+            json_nesting=winners["max_json_nesting"].value,
+            multipart_parts=winners["max_multipart_parts"].value,
+            image_pixels=winners["max_image_pixels"].value,
+            receive_s=winners["timeout_receive"].value,
+            send_s=winners["timeout_send"].value,
+            queued_bytes=winners["max_queued_size"].value,
+            connections=winners["max_connections"].value,
+        ),
+        auth_token=winners["auth_token"].value,
+        admin_token=winners["admin_token"].value,
         keep_alive_s=winners["timeout_keep_alive"].value,
         graceful_shutdown_s=winners["timeout_graceful_shutdown"].value,
     )
@@ -48,6 +61,7 @@ def runner_settings(
         workers=winners["workers"].value,
         threads=winners["threads"].value,
         workers_per_resource=winners["workers_per_resource"].value,
+        batch_timeout_s=_batch_timeout_s(winners),
         resources=settings.ResourceSettings(**_below("resources", winners)),
         traffic=_traffic(winners),
         metrics=settings.RunnerMetricsSettings(**_below("metrics", winners)),
@@ -66,6 +80,7 @@ def batching_settings(label: str, winners: Winners) -> settings.BatchingSettings
         max_batch_cost=winners["batching.max_batch_cost"].value,
         buckets=_buckets(label, winners),
         isolate_failures=winners["batching.isolate_failures"].value,
+        retry_on_crash=winners[keys.RETRY_ON_CRASH].value,
         strategy=winners[keys.STRATEGY].value,
         strategy_options={name: value for name, value in options.items() if value is not None},
     )
@@ -88,6 +103,13 @@ def _below(parent: str, winners: Winners) -> dict[str, Any]:
 def _traffic(winners: Winners) -> settings.TrafficSettings:
     values = _below("traffic", winners)
     return settings.TrafficSettings(timeout_s=values.pop("timeout"), **values)
+
+
+def _batch_timeout_s(winners: Winners) -> float:
+    limit = winners["batch_timeout_s"]
+    # Whoever lets a request take an hour does not expect its worker to be killed sooner.
+    allowed_s = winners["traffic.timeout"].value if limit.layer is Layer.DEFAULT else 0
+    return float(max(limit.value, allowed_s))
 
 
 def _cors(winners: Winners) -> settings.CorsSettings:

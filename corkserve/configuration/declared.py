@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -16,6 +16,7 @@ class Declared:
     methods: Mapping[str, Mapping[str, Any]]  # the batching keys of each method
     kind: Literal["service", "runner"]
     batchable: Collection[str] | None = None  # None: every method
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # which any other layer beats
 
     def can_batch(self, method: str) -> bool:
         return self.batchable is None or method in self.batchable

@@ -11,7 +11,23 @@
 api_server:
   workers: 1                      # processes
   backlog: 2048                   # connections that may wait to be accepted
-  max_request_size: 256MiB        # a larger body gets 413
+  auth_token: null                # if set, all but the probes need "Authorization: Bearer <it>"
+  admin_token: null               # lets its bearer change a running server; null: nobody can
+
+  # Limits on one request. Each is far above real use, and the 4xx past it names it.
+  max_request_size: 256MiB        # of the body, also after decompression
+  max_request_rows: 100000        # for a batchable method
+  max_header_size: 64KiB
+  max_json_nesting: 200
+  max_multipart_parts: 1000
+  max_image_pixels: 80000000      # of all its images together
+  timeout_receive: 60             # seconds that a client has to send a whole request
+  timeout_send: 60                # seconds that a client may leave a reply unread
+
+  # Limits on all the requests of one API server process. Past them, new ones get 503.
+  max_queued_size: 2GiB           # the bodies that are being received, queued or served
+  max_connections: null           # null: as many as the limit on open files allows
+
   # Seconds that an idle connection stays open. A load balancer must be the one to close it, or it
   # will sometimes send a request into a closing socket; most do so after 60 s.
   timeout_keep_alive: 75
@@ -72,6 +88,9 @@ runners:
   workers: null                   # processes, or cpu_count; null: 1, or by resources for a Runner
   threads: 1                      # sync calls at once in one worker, or auto
   workers_per_resource: 1         # for a Runner: workers for each GPU or CPU
+  # Seconds after which one call to the model counts as hung, and its worker is replaced. Unless
+  # it is set, a longer traffic.timeout raises it.
+  batch_timeout_s: 900
   resources:
     cpu: null                     # cores, such as 2 or 500m; null: whatever the machine allows
     gpu: null                     # how many devices, or a list of them; also nvidia.com/gpu
@@ -97,6 +116,8 @@ runners:
     max_batch_cost: null          # a bound on rows x longest row
     buckets: null                 # the only batch sizes that the model may see, such as [1, 4, 8]
     isolate_failures: true        # bisect a batch that raises, so that one bad input fails alone
+    # Run a call once more if its worker dies under it. Also for methods that are not batchable.
+    retry_on_crash: null          # null: if it is batchable and isolate_failures is on
     strategy: adaptive            # or target_latency, fixed_window, or your own module:Class
     strategy_options: {}
 

@@ -18,6 +18,7 @@ STRATEGY_OPTIONS = "batching.strategy_options"
 TARGET_LATENCY = "batching.target_latency_ms"
 BUCKETS = "batching.buckets"
 QUEUE_SIZE = "batching.max_queue_size"
+RETRY_ON_CRASH = "batching.retry_on_crash"
 
 _SHARED = {
     "traffic.timeout": kinds.SECONDS,
@@ -31,6 +32,17 @@ SERVER_KEYS = {
     "workers": kinds.COUNT,
     "backlog": kinds.COUNT,
     "max_request_size": kinds.SIZE,
+    "max_request_rows": kinds.COUNT,
+    "max_header_size": kinds.SIZE,
+    "max_queued_size": kinds.SIZE,
+    "max_json_nesting": kinds.COUNT,
+    "max_multipart_parts": kinds.COUNT,
+    "max_image_pixels": kinds.COUNT,
+    "max_connections": kinds.COUNT.or_null(),
+    "auth_token": kinds.TOKEN.or_null(),
+    "admin_token": kinds.TOKEN.or_null(),
+    "timeout_receive": kinds.SECONDS,
+    "timeout_send": kinds.SECONDS,
     "timeout_keep_alive": kinds.SECONDS,
     "timeout_graceful_shutdown": kinds.SECONDS_OR_ZERO,
     "http.host": kinds.HOST,
@@ -70,6 +82,7 @@ RUNNER_KEYS = {
     "workers": kinds.WORKERS.or_null(),
     "threads": kinds.THREADS,
     "workers_per_resource": kinds.POSITIVE,
+    "batch_timeout_s": kinds.SECONDS,
     "resources.cpu": kinds.CORES.or_null(),
     "resources.gpu": kinds.GPUS.or_null(),
     **_SHARED,
@@ -83,6 +96,7 @@ BATCHING_KEYS = {
     QUEUE_SIZE: kinds.WHOLE.or_null(),
     "batching.max_batch_cost": kinds.POSITIVE.or_null(),
     "batching.isolate_failures": kinds.FLAG,
+    RETRY_ON_CRASH: kinds.FLAG.or_null(),
     BUCKETS: kinds.COUNTS.or_null(),
     f"{BUCKETS}.strategy": kinds.BUCKET_STRATEGY,
     f"{BUCKETS}.limit": kinds.COUNT,
@@ -143,8 +157,8 @@ def is_under(key: str, parent: str) -> bool:
 
 
 def needs_batchable(key: str) -> bool:
-    """A method that is not batchable still has a queue, which can be bounded."""
-    return is_under(key, "batching") and key != QUEUE_SIZE
+    """A method that is not batchable still has a queue to bound, and calls to retry."""
+    return is_under(key, "batching") and key not in (QUEUE_SIZE, RETRY_ON_CRASH)
 
 
 def without_alias(key: str) -> str:

@@ -202,6 +202,11 @@ SIZE = Kind(
 TEXT = Kind("text", _text(min_length=1))
 TEXTS = Kind("a list of text", _list_of(_text(min_length=1)))
 SECRET = Kind("text", _text(), secret=True)
+TOKEN = Kind(
+    "a token of visible ASCII characters with no spaces",
+    _before(_text(pattern=r"^[!-~]+$"), _trimmed),
+    secret=True,
+)
 PATH = Kind("a file's path", _after(_text(min_length=1), os.path.expanduser))
 REGEX = Kind("a regular expression", _after(_text(), _check_regex))
 HOST = Kind("an IP address or a host name", _before(_text(pattern=r"^[\w.:%-]+$"), _trimmed))

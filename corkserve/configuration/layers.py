@@ -75,6 +75,8 @@ class Layers:
 
     def read_code(self, declared: Declared) -> None:
         scope = Scope("services", declared.name)
+        for entry in flatten(declared.defaults, "default"):
+            self._add(Layer.DEFAULT, scope, entry.key, entry)
         for entry in flatten(declared.code, f"code of {declared.name}"):
             if not scope.schema.knows(entry.key):
                 raise unknown_key(entry, scope, entry.path)

@@ -22,6 +22,7 @@ class BatchingSettings:
     max_batch_cost: float | None
     buckets: tuple[int, ...]  # ascending and ending in max_batch_size, or empty for no padding
     isolate_failures: bool
+    retry_on_crash: bool | None  # None: if it is batchable and isolates failures
     strategy: str | type  # a built-in name, an import path, or a class given in code
     strategy_options: dict[str, Any]
 
@@ -53,6 +54,7 @@ class RunnerSettings:
     workers: int | Literal["cpu_count"] | None  # None: not set
     threads: int | Literal["auto"]
     workers_per_resource: float
+    batch_timeout_s: float
     resources: ResourceSettings
     traffic: TrafficSettings
     metrics: RunnerMetricsSettings
@@ -116,6 +118,19 @@ class RunnerProbeSettings:
 
 
 @dataclass(frozen=True)
+class LimitSettings:
+    request_rows: int
+    header_bytes: int
+    json_nesting: int
+    multipart_parts: int
+    image_pixels: int
+    receive_s: float
+    send_s: float
+    queued_bytes: int
+    connections: int | None  # None: what the limit on open files allows
+
+
+@dataclass(frozen=True)
 class ServerSettings:
     """The API server's processes."""
 
@@ -128,6 +143,9 @@ class ServerSettings:
     access_log: AccessLogSettings
     runner_probe: RunnerProbeSettings
     max_request_bytes: int
+    limits: LimitSettings
+    auth_token: str | None = field(repr=False)
+    admin_token: str | None = field(repr=False)
     keep_alive_s: float
     graceful_shutdown_s: float
 

@@ -26,6 +26,7 @@ from corkserve.framework.application import Application
 from corkserve.framework.entries import Target, serve_http, serve_runner
 from corkserve.framework.targets import load_target, locate
 from corkserve.observability.logs import log
+from corkserve.observability.meters import identity_labels
 from corkserve.runners import hardware
 from corkserve.runners.deployment import Deployment, batch_policy, is_merged
 from corkserve.runners.description import RunnerDescription
@@ -34,7 +35,9 @@ from corkserve.runners.processes.child import Control
 from corkserve.runners.processes.plan import Plan, ProcessPlan
 
 _METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-_FEWEST_AUTO_THREADS, _MOST_AUTO_THREADS = 8, 1024
+# Where all the processes of one server can agree on something, such as what `latest` means.
+_FOLDER_VARIABLE = "_CORKSERVE_SERVER_FOLDER"
+_FEWEST_AUTO_THREADS, _MOST_AUTO_THREADS = 40, 1024  # Each starts only when it is needed.
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,17 @@ class Layout:
 
 def lay_out(application: Application, flags: Mapping[str, tuple[Any, str]], folder: Path) -> Layout:
     """Resolve and check the settings, place the workers, and log what the user should know."""
+    application.check_routes()
     resolved = resolve(application.declared(), flags)
     settings, runners = resolved.settings, application.runners
     placement = Placement(hardware.usable_cpus(), hardware.gpu_count, os.environ)
-    environments = {r.name: placement.place(r, settings.runners[r.name]) for r in runners}
+    environments = {
+        runner.name: [
+            placed | application.environment(runner.name)
+            for placed in placement.place(runner, settings.runners[runner.name])
+        ]
+        for runner in runners
+    }
     workers = {name: len(each) for name, each in environments.items()}
     (folder / "metrics").mkdir()
     deployment = Deployment(
@@ -60,6 +70,7 @@ def lay_out(application: Application, flags: Mapping[str, tuple[Any, str]], fold
         },
         threads={runner.name: _threads(runner, settings, workers) for runner in runners},
         metrics_folder=folder / "metrics",
+        service_name=application.entry.shown_name or application.entry.name,
     )
     for route in application.routes:
         route.make_codec()
@@ -82,6 +93,7 @@ def report_plan(
 ) -> None:
     """The planner process."""
     inherited = dict(os.environ)
+    os.environ[_FOLDER_VARIABLE] = str(folder)
     application = load_target(*target)
     layout = lay_out(application, flags, folder)
     imported = dict(os.environ)
@@ -90,6 +102,7 @@ def report_plan(
     env = {name: value for name, value in os.environ.items() if imported.get(name) != value}
     (folder / "user-metrics").mkdir()
     env[_METRICS_VARIABLE] = inherited.get(_METRICS_VARIABLE) or str(folder / "user-metrics")
+    env[_FOLDER_VARIABLE] = str(folder)
     is_over = threading.Event()
     control.ready(is_over.set, _plan(target, application, layout, env))
     is_over.wait()
@@ -99,7 +112,12 @@ def _plan(target: Target, application: Application, layout: Layout, env: Environ
     deployment, runners = layout.deployment, application.runners
     server = deployment.settings.server
     processes = [
-        ProcessPlan(f"api:{index}", _entry(serve_http, target, index, deployment), env)
+        ProcessPlan(
+            f"api:{index}",
+            _entry(serve_http, target, index, deployment),
+            application.environment(application.entry.name) | env,
+            labels=_labels(deployment, "api", index),
+        )
         for index in range(1, server.workers + 1)
     ]
     for rank, runner in enumerate(runners, start=1):
@@ -107,7 +125,8 @@ def _plan(target: Target, application: Application, layout: Layout, env: Environ
         for index, (own_env, socket_path) in enumerate(places, start=1):
             entry = _entry(serve_runner, target, runner.name, index, deployment)
             name = f"{runner.name}:{index}"
-            processes.append(ProcessPlan(name, entry, own_env | env, socket_path, rank))
+            labels = _labels(deployment, runner.name, index)
+            processes.append(ProcessPlan(name, entry, own_env | env, socket_path, rank, labels))
     return Plan(
         host=server.http.host,
         port=server.http.port,
@@ -115,9 +134,14 @@ def _plan(target: Target, application: Application, layout: Layout, env: Environ
         scheme="https" if server.ssl.enabled else "http",
         grace_s=server.graceful_shutdown_s,
         processes=processes,
+        metrics_folder=deployment.metrics_folder,
         summary=startup_report.summary(application, deployment),
         keeps_planner=bool(application.on_deployment),
     )
+
+
+def _labels(deployment: Deployment, name: str, index: int) -> dict[str, str]:
+    return {**identity_labels(deployment.service_name, name), "worker_index": str(index)}
 
 
 def _entry(function: Any, *arguments: Any) -> bytes:

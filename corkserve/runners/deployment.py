@@ -11,6 +11,8 @@ from corkserve.configuration.settings import BatchingSettings, RunnerSettings, S
 from corkserve.dispatcher import BatchPolicy
 from corkserve.runners.description import MethodDescription
 
+_NOT_POLICY = {"enabled", "retry_on_crash"}
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -19,16 +21,26 @@ class Deployment:
     sockets: Mapping[str, tuple[str, ...]]  # Where each worker of each runner listens.
     threads: Mapping[str, int]  # Each runner's slots in one worker, with "auto" worked out.
     metrics_folder: Path
+    service_name: str  # The `service_name` label.
 
 
 def is_merged(method: MethodDescription, settings: RunnerSettings) -> bool:
     return method.layout is not None and settings.methods[method.name].enabled
 
 
+def is_retried(method: MethodDescription, settings: RunnerSettings) -> bool:
+    """Whether a call may run again after its worker died under it."""
+    if method.is_internal:
+        return False
+    batching = settings.methods[method.name]
+    by_default = method.layout is not None and batching.isolate_failures
+    return by_default if batching.retry_on_crash is None else batching.retry_on_crash
+
+
 def batch_policy(method: MethodDescription, settings: RunnerSettings, threads: int) -> BatchPolicy:
     if method.is_internal:
         return BatchPolicy(max_batch_size=1, max_latency_ms=None, merge=False)
-    shared = {field.name for field in dataclasses.fields(BatchingSettings)} - {"enabled"}
+    shared = {field.name for field in dataclasses.fields(BatchingSettings)} - _NOT_POLICY
     values = {name: getattr(settings.methods[method.name], name) for name in shared}
     if not is_merged(method, settings):
         values.update(merge=False, concurrency=threads, max_latency_ms=None)

@@ -62,6 +62,8 @@ class RunnerDescription:
     # A runner's workers follow the hardware it supports; a service's follow `workers`.
     supports_gpu: bool = False
     supports_cpu_threads: bool = True
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # Like `config`, but weakest.
+    shown_name: str | None = None  # For metrics, where `name` was changed to keep it unique.
 
 
 def callers_first(entry: RunnerDescription) -> list[RunnerDescription]:

@@ -92,7 +92,10 @@ def test_yaml_cannot_batch_a_method_that_is_not_batchable(load):
     assert (methods["plain"].enabled, methods["batched"].enabled) == (False, True)
     assert methods["plain"].max_queue_size == 9
     shown = [key for key in resolved.values if "plain" in key]
-    assert shown == ["services.S.methods.plain.batching.max_queue_size"]
+    assert shown == [
+        "services.S.methods.plain.batching.max_queue_size",
+        "services.S.methods.plain.batching.retry_on_crash",
+    ]
 
 
 def test_a_method_section_reaches_only_that_method(load):

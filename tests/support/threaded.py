@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from corkserve.framework.planning import lay_out
 from corkserve.observability.exposition import render_metrics
 from corkserve.runners.link.payload import pack
-from corkserve.runners.pool.connection import Call
+from corkserve.runners.pool.call import Call
 from corkserve.runners.pool.pool import WorkerPool
 from corkserve.runners.processes.sockets import listen_unix, make_run_folder
 from corkserve.runners.worker.worker import Worker

@@ -18,8 +18,8 @@ from corkserve.framework.server.access_log import AccessLog
 from corkserve.observability.logs import log
 from corkserve.observability.meters import CLIENT_LEFT, RequestMeter
 from corkserve.runners.link.messages import ResponseHead
-from corkserve.runners.pool.connection import Call, timed_out
-from corkserve.runners.pool.pool import MethodClient
+from corkserve.runners.pool.call import Call, timed_out
+from corkserve.runners.pool.method import MethodClient
 
 
 class Client(Protocol):
@@ -74,6 +74,8 @@ class Endpoint:
         self.name = name
         self.path = path
         self.codec = codec
+        self.has_plain_arguments: bool
+        self.has_plain_result: bool
         self.has_plain_arguments, self.has_plain_result = getattr(
             codec, "plainness", (False, False)
         )

@@ -45,6 +45,14 @@ class Link(asyncio.BufferedProtocol):
     def on_messages(self, messages: list[Message]) -> None:
         raise NotImplementedError
 
+    @property
+    def is_open(self) -> bool:
+        return self._transport is not None
+
+    @property
+    def is_mid_frame(self) -> bool:
+        return self._missing is not None or bool(self._inbox_bytes or self._buffers)
+
     def take_buffers(self, count: int) -> Sequence[Buffer]:
         """Must be called for each message that has buffers, in order."""
         taken = self._buffers[:count]

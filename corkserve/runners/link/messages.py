@@ -56,6 +56,7 @@ class Call(_Record, tag=1):
     # From a call that holds one of this worker's slots, and lends it while it waits.
     is_reentrant: bool = False
     wants_plain: bool = False  # The result is to become JSON, so its exact types do not matter.
+    is_suspect: bool = False  # It was running when a worker died, so it is to run alone.
 
 
 class Cancel(_Record, tag=2):
@@ -109,4 +110,30 @@ class LoadReport(_Record, tag=8):
     load: list[Any]
 
 
-Message = Hello | Call | Cancel | Credit | Input | Result | Chunk | Failure | LoadReport
+class Started(_Record, tag=9):
+    """These calls are about to run, which their caller must know if the worker then dies.
+
+    Until a method's first notice, and after one with no `ids`, any of its calls may be running.
+    """
+
+    method: str
+    ids: list[int] | None
+
+
+class Goodbye(_Record, tag=10):
+    """The worker is retiring. Send no more calls, and close the link once all are answered."""
+
+
+Message = (
+    Hello
+    | Call
+    | Cancel
+    | Credit
+    | Input
+    | Result
+    | Chunk
+    | Failure
+    | LoadReport
+    | Started
+    | Goodbye
+)

@@ -3,112 +3,54 @@
 from __future__ import annotations
 
 import asyncio
-import math
-from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
-from corkserve.dispatcher import Load, Router
-from corkserve.exceptions import DeadlineExceeded, InternalServerError, Overloaded
+from corkserve.dispatcher import Load
+from corkserve.exceptions import InternalServerError
 from corkserve.observability.logs import log
-from corkserve.runners.files import Scratch
 from corkserve.runners.link import messages
 from corkserve.runners.link.failures import to_error
 from corkserve.runners.link.frames import Link
 from corkserve.runners.link.messages import (
     Chunk,
     Failure,
+    Goodbye,
     Hello,
     LoadReport,
     Message,
-    RequestHead,
-    ResponseHead,
     Result,
+    Started,
 )
-from corkserve.runners.link.payload import Payload, pack, unpack
+from corkserve.runners.link.payload import Payload, unpack
+from corkserve.runners.pool.call import Call
 
 
-class Call:
-    """One call, from its caller's side. Unless cancelled, it gets one result or one error.
+class Owner(Protocol):
+    has_choice: bool
 
-    Subclasses say what happens then. Everything runs on the pool's event loop.
-    """
-
-    __slots__ = (
-        "arrived_s",
-        "connection",
-        "deadline_s",
-        "head",
-        "id",
-        "is_reentrant",
-        "on_cancel",
-        "priority",
-        "router",
-        "rows",
-        "scratch",
-        "wants_plain",
-    )
-
-    def __init__(self, arrived_s: float, deadline_s: float = math.inf, priority: int = 0) -> None:
-        self.arrived_s = arrived_s
-        self.deadline_s = deadline_s
-        self.priority = priority
-        self.head: RequestHead | None = None
-        self.is_reentrant = False
-        self.wants_plain = False
-        self.scratch: Scratch | None = None  # Where a file in the result is written.
-        self.connection: Connection | None = None
-        self.id = 0
-        self.router: Router[Connection] | None = None
-        self.rows = 1
-        # Withdraws a call that is not with one worker: it waits for any, or is with several.
-        self.on_cancel: Callable[[Call], object] | None = None
-
-    def on_result(self, value: Any, head: ResponseHead | None) -> None:
-        raise NotImplementedError
-
-    def on_error(self, error: BaseException) -> None:
-        raise NotImplementedError
-
-    def on_chunk(self, item: Any, head: ResponseHead | None) -> None:
-        """One item of a stream. Call `grant` as items are consumed, or the stream stalls."""
-        raise NotImplementedError
-
-    def grant(self, chunks: int) -> None:
-        if self.connection is not None:
-            self.connection.send(messages.Credit(self.id, chunks))
-
-    def feed(self, item: Any) -> None:
-        if self.connection is not None:
-            data, buffers = pack(item)
-            self.connection.send(messages.Input(self.id, data, len(buffers)), buffers)
-
-    def cancel(self) -> None:
-        if (connection := self.connection) is not None:
-            connection.end(self.id)
-            connection.send(messages.Cancel(self.id))
-        elif (on_cancel := self.on_cancel) is not None:
-            self.on_cancel = None
-            on_cancel(self)
+    def on_greeted(self, connection: Connection) -> None: ...
+    def on_closing(self, connection: Connection) -> None: ...
+    def on_load(self, connection: Connection, method: str, load: Load) -> None: ...
+    def on_orphan(self, call: Call, may_have_run: bool) -> None: ...
 
 
 class Connection(Link):
-    def __init__(self, wants_load: bool, on_load: Callable[[Connection, str, Load], None]) -> None:
+    def __init__(self, owner: Owner) -> None:
         super().__init__()
-        self.is_greeted: asyncio.Future[bool] = self._loop.create_future()
-        self.is_lost = asyncio.Event()
-        self.on_lost: Callable[[Connection], None] | None = None
-        self._wants_load = wants_load
-        self._on_load = on_load
+        self.is_closing = asyncio.Event()  # It takes no more calls.
+        self.was_retired = False
+        self._owner = owner
         self._calls: dict[int, Call] = {}
         self._last_id = 0
+        self._announced: set[str] = set()  # The methods whose starts the worker reports.
 
     def begin(self, call: Call, method: str, payload: Payload) -> None:
-        data, buffers = payload
-        call.connection = self
-        call.id = self._last_id = self._last_id + 1
-        self._calls[call.id] = call
+        data, buffers = call.payload = payload
+        call.connection, call.method = self, method
+        call.id = self._last_id = call_id = self._last_id + 1
+        self._calls[call_id] = call
         message = messages.Call(
-            call.id,
+            call_id,
             method,
             data,
             len(buffers),
@@ -118,6 +60,7 @@ class Connection(Link):
             call.head,
             call.is_reentrant,
             call.wants_plain,
+            call.is_suspect,
         )
         self.send(message, buffers)
 
@@ -127,35 +70,41 @@ class Connection(Link):
             call.connection = None
             if call.router is not None:
                 call.router.done(self, call.rows)
+            if self.was_retired and not self._calls:
+                self._loop.call_soon(self.close)
         return call
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.send(Hello(messages.VERSION, self._wants_load))
+        self.send(Hello(messages.VERSION, self._owner.has_choice))
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if not self.is_greeted.done():
-            self.is_greeted.set_result(False)
-        if self.on_lost is not None:
-            self.on_lost(self)
-        self.is_lost.set()
+        self._stop_taking_calls()
+        # A link that ends in mid-frame may have had notices behind that frame.
+        announced = set() if self.is_mid_frame else self._announced
         for call_id in list(self._calls):
             if (call := self.end(call_id)) is not None:
-                text = "The worker that had this request stopped before it answered."
-                call.on_error(Overloaded(text, reason="worker_lost"))
+                self._owner.on_orphan(call, call.has_started or call.method not in announced)
 
     def on_messages(self, received: list[Message]) -> None:
         for message in received:
-            if isinstance(message, (Result, Chunk)):
+            if type(message) is Result or type(message) is Chunk:
                 self._deliver(message)
             elif isinstance(message, Failure):
                 if (call := self.end(message.id)) is not None:
                     call.on_error(to_error(message))
+            elif isinstance(message, Started):
+                self._note_started(message)
             elif isinstance(message, LoadReport):
-                self._on_load(self, message.method, Load(*message.load))
+                self._owner.on_load(self, message.method, Load(*message.load))
             elif isinstance(message, Hello):
                 self._check_version(message.version)
+            elif isinstance(message, Goodbye):
+                self.was_retired = True
+                self._stop_taking_calls()
+                if not self._calls:
+                    self.close()
 
     def _deliver(self, message: Result | Chunk) -> None:
         buffers = self.take_buffers(message.buffer_count) if message.buffer_count else ()
@@ -173,11 +122,28 @@ class Connection(Link):
         if is_last:
             call.on_result(value, message.head)
         else:
+            call.has_chunks = True
             call.on_chunk(value, message.head)
 
+    def _note_started(self, notice: Started) -> None:
+        if notice.ids is None:
+            self._announced.discard(notice.method)
+            return
+        self._announced.add(notice.method)
+        for call_id in notice.ids:
+            if (call := self._calls.get(call_id)) is not None:
+                call.has_started = True
+
+    def _stop_taking_calls(self) -> None:
+        if not self.is_closing.is_set():
+            self.is_closing.set()
+            self._owner.on_closing(self)
+
     def _check_version(self, version: int) -> None:
+        if self.is_closing.is_set():  # The worker retired just as this link was made.
+            return
         if version == messages.VERSION:
-            self.is_greeted.set_result(True)
+            self._owner.on_greeted(self)
         else:
             log.error(
                 "A worker speaks link version %d and this process %d. Restart the server, so that "
@@ -186,7 +152,3 @@ class Connection(Link):
                 messages.VERSION,
             )
             self.close()
-
-
-def timed_out(name: str, timeout_s: float) -> DeadlineExceeded:
-    return DeadlineExceeded(f"{name} did not answer within traffic.timeout, {timeout_s:g} s.")

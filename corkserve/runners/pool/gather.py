@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from corkserve.runners.link.messages import ResponseHead
-from corkserve.runners.pool.connection import Call
+from corkserve.runners.pool.call import Call
 from corkserve.runners.rows.batcher import Batcher
 
 
@@ -39,8 +39,6 @@ class Gather:
 
 
 class _Part(Call):
-    __slots__ = ("_gather",)
-
     def __init__(self, gather: Gather, whole: Call) -> None:
         super().__init__(whole.arrived_s, whole.deadline_s, whole.priority)
         self._gather = gather

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import mmap
 import os
 import pickle
 import shutil
 import signal
 import socket
+import struct
 import sys
 import threading
 import traceback
@@ -22,7 +26,7 @@ _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
 class Control:
-    def __init__(self, line: socket.socket, listener_fd: int, run_folder: str) -> None:
+    def __init__(self, line: socket.socket, listener_fd: int, run_folder: Path) -> None:
         self._line = line
         self._listener_fd = listener_fd
         self._run_folder = run_folder
@@ -31,6 +35,12 @@ class Control:
     def listener(self) -> socket.socket:
         """The socket that the supervisor bound for this process."""
         return socket.socket(fileno=self._listener_fd)
+
+    def pulse_cell(self) -> memoryview[float]:
+        """A time, by the monotonic clock, after which the supervisor takes this process as hung."""
+        with pulse_path(self._run_folder, os.getpid()).open("w+b", buffering=0) as file:
+            file.write(struct.pack("d", math.inf))
+            return memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
 
     def ready(self, on_stop: Callable[[], object], value: object = None) -> None:
         """Report success. `on_stop` is called, on another thread, when it is time to stop."""
@@ -42,11 +52,21 @@ class Control:
         self._line.sendall(len(data).to_bytes(8, "little") + data)
 
     def watch(self) -> None:
-        while self._line.recv(1):
-            self._on_stop()
-        # The supervisor was killed, so nobody else will clean up.
+        with contextlib.suppress(ConnectionError):
+            while self._line.recv(1):
+                self._on_stop()
+        # The supervisor was killed, so nobody else will clean up. Workers die with it, but what
+        # they started would not.
+        for path in self._run_folder.glob("*.pulse"):
+            if int(path.stem) != os.getpid():
+                with contextlib.suppress(OSError):
+                    os.killpg(int(path.stem), signal.SIGKILL)
         shutil.rmtree(self._run_folder, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
+
+
+def pulse_path(run_folder: Path, pid: int) -> Path:
+    return run_folder / f"{pid}.pulse"
 
 
 def die_with_parent() -> None:
@@ -90,7 +110,7 @@ def main() -> None:
     line = socket.socket(fileno=int(line_fd))
     for fd in {int(line_fd), int(listener_fd)} - {-1}:
         os.set_inheritable(fd, False)
-    control = Control(line, int(listener_fd), run_folder)
+    control = Control(line, int(listener_fd), Path(run_folder))
     with line.makefile("rb") as reader:
         entry = reader.read(int.from_bytes(reader.read(8), "little"))
     threading.Thread(target=control.watch, name="control", daemon=True).start()

@@ -8,12 +8,14 @@ import os
 import pickle
 import signal
 import socket
+import struct
 import sys
+import time
 from pathlib import Path
 from typing import Any, Protocol
 
 from corkserve.exceptions import CorkserveException
-from corkserve.runners.processes.child import READY
+from corkserve.runners.processes.child import READY, pulse_path
 from corkserve.runners.processes.plan import ProcessPlan
 
 _BOOT = "from corkserve.runners.processes.child import main; main()"
@@ -32,6 +34,9 @@ class Process(Protocol):
     async def ended(self) -> str:
         """Wait until it is gone, and say how it ended."""
 
+    def is_hung(self) -> bool:
+        """Whether a call has run for longer than `batch_timeout_s`."""
+
     def stop(self) -> None:
         """Ask it to finish its work and end."""
 
@@ -42,15 +47,18 @@ class Process(Protocol):
 class LocalProcess:
     def __init__(
         self,
-        name: str,
+        plan: ProcessPlan,
         process: asyncio.subprocess.Process,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
+        run_folder: Path,
     ) -> None:
         self.pid = process.pid
-        self._name = name
+        self._name = plan.name
+        self._user_metrics = plan.env.get("PROMETHEUS_MULTIPROC_DIR")
         self._process = process
         self._reader, self._writer = reader, writer
+        self._pulse_path = pulse_path(run_folder, self.pid)
         self._is_ready = False
         self._end = asyncio.ensure_future(self._clean_up())
 
@@ -70,7 +78,7 @@ class LocalProcess:
             )
         reader, writer = await asyncio.open_connection(sock=ours)
         writer.write(len(plan.entry).to_bytes(8, "little") + plan.entry)
-        return cls(plan.name, process, reader, writer)
+        return cls(plan, process, reader, writer, run_folder)
 
     async def ready(self) -> Any:
         try:
@@ -90,6 +98,13 @@ class LocalProcess:
     async def ended(self) -> str:
         return await asyncio.shield(self._end)
 
+    def is_hung(self) -> bool:
+        try:
+            (ends_s,) = struct.unpack("d", self._pulse_path.read_bytes())
+        except (OSError, struct.error):  # Only workers have a pulse.
+            return False
+        return bool(ends_s < time.monotonic())
+
     def stop(self) -> None:
         if not self._is_ready:
             self.kill()
@@ -104,6 +119,11 @@ class LocalProcess:
     async def _clean_up(self) -> str:
         code = await self._process.wait()
         self.kill()  # Whatever it started.
+        self._pulse_path.unlink(missing_ok=True)
+        if self._user_metrics and any(Path(self._user_metrics).glob(f"gauge_live*_{self.pid}.db")):
+            from prometheus_client.multiprocess import mark_process_dead
+
+            mark_process_dead(self.pid, self._user_metrics)  # type: ignore[no-untyped-call]
         if code >= 0:
             return f"exited with status {code}"
         hint = " (out of memory?)" if -code == signal.SIGKILL else ""

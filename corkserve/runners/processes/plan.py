@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class ProcessPlan:
     env: dict[str, str] = field(default_factory=dict)
     socket_path: str | None = None  # Where a worker listens. None: it shares the HTTP port.
     stop_rank: int = 0  # Lower ranks stop first: callers before what they call.
+    labels: dict[str, str] = field(default_factory=dict)  # Of its restart counter.
 
 
 @dataclass(frozen=True)
@@ -23,5 +25,6 @@ class Plan:
     scheme: str
     grace_s: float
     processes: list[ProcessPlan]
+    metrics_folder: Path
     summary: list[str]  # Printed under the URL once all is ready.
     keeps_planner: bool  # Deployment hooks may have started things that have to live on.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import pickle
 import shutil
@@ -15,26 +16,27 @@ import socket
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from corkserve.observability.ledger import Ledger
 from corkserve.observability.logs import log
 from corkserve.runners.processes import sockets
 from corkserve.runners.processes.child import Control
-from corkserve.runners.processes.launcher import LocalProcess, Process, StartFailure
+from corkserve.runners.processes.launcher import LocalProcess
 from corkserve.runners.processes.plan import Plan, ProcessPlan
+from corkserve.runners.processes.post import HOOKS_S, Post
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 30.0
-_STEADY_S = 30.0  # A process that has lived this long is replaced at once.
-_HOOKS_S = 5.0  # What shutdown hooks get, even when draining has used up the grace period.
+_LAST = 1 << 30
 
 
 class Supervisor:
     def __init__(self, planner: Callable[[Path], Callable[[Control], None]]) -> None:
         """`planner` gives, for a run folder, the entry of a process that reports a `Plan`."""
         self._planner = planner
-        self._running: dict[Process, ProcessPlan] = {}
+        self._posts: list[Post] = []
         self._grace_s = 0.0
         self._http: socket.socket | None = None
+        self._wants_renewal = asyncio.Event()
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set. Raises `CorkserveException` if the server cannot start."""
@@ -53,85 +55,70 @@ class Supervisor:
                 await asyncio.gather(serving, return_exceptions=True)
                 await self._stop_all()
 
+    def renew_workers(self) -> None:
+        """Replace the workers one at a time, so that they load their code and weights again."""
+        self._wants_renewal.set()
+
     def kill(self) -> None:
-        for process in self._running:
-            process.kill()
+        for post in self._posts:
+            post.kill()
 
     async def _serve(self, folder: Path, stack: contextlib.ExitStack) -> None:
         plan = await self._plan(folder)
         self._grace_s = plan.grace_s
-        self._http = stack.enter_context(sockets.listen_tcp(plan.host, plan.port, plan.backlog))
-        listeners = [
-            stack.enter_context(sockets.listen_unix(p.socket_path)) if p.socket_path else self._http
-            for p in plan.processes
-        ]
-        places = list(zip(plan.processes, listeners, strict=True))
-        processes = [await self._start(each, listener, folder) for each, listener in places]
-        await _all(process.ready() for process in processes)
-        log.info(
-            "\n  ".join([f"Serving on {sockets.url_of(self._http, plan.scheme)}", *plan.summary])
-        )
-        await _all(
-            self._keep(p, *place, folder) for p, place in zip(processes, places, strict=True)
-        )
+        http = self._http = sockets.listen_tcp(plan.host, plan.port, plan.backlog)
+        stack.enter_context(http)
+        ledger = stack.enter_context(contextlib.closing(Ledger(plan.metrics_folder)))
+        posts = []
+        for each in plan.processes:
+            path = each.socket_path
+            listener = stack.enter_context(sockets.listen_unix(path)) if path else http
+            launch = functools.partial(LocalProcess.start, each, listener, folder)
+            posts.append(Post(each, launch, _restart_counter(ledger, each)))
+        self._posts += posts
+        await _all(post.fill() for post in posts)
+        log.info("\n  ".join([f"Serving on {sockets.url_of(http, plan.scheme)}", *plan.summary]))
+        await _all([self._renew_on_request(posts), *(post.keep() for post in posts)])
 
     async def _plan(self, folder: Path) -> Plan:
-        entry = pickle.dumps(self._planner(folder))
-        planner = await self._start(
-            ProcessPlan("corkserve", entry, stop_rank=1 << 30), None, folder
-        )
-        plan: Plan = await planner.ready()
+        own = ProcessPlan("corkserve", pickle.dumps(self._planner(folder)), stop_rank=_LAST)
+        planner = Post(own, functools.partial(LocalProcess.start, own, None, folder))
+        self._posts.append(planner)
+        plan = cast(Plan, await planner.fill())
         if not plan.keeps_planner:
             planner.kill()
         return plan
 
-    async def _start(
-        self, plan: ProcessPlan, listener: socket.socket | None, folder: Path
-    ) -> LocalProcess:
-        process = await LocalProcess.start(plan, listener, folder)
-        self._running[process] = plan
-        return process
-
-    async def _keep(
-        self, process: LocalProcess, plan: ProcessPlan, listener: socket.socket, folder: Path
-    ) -> None:
-        delay_s = 0.0
-        while True:
-            started_s = time.monotonic()
-            how = await process.ended()
-            del self._running[process]
-            _forget_live_gauges(process.pid, plan)
-            if time.monotonic() - started_s > _STEADY_S:
-                delay_s = 0.0
-            log.error("%s %s. Starting another%s.", plan.name, how, _in(delay_s))
-            await asyncio.sleep(delay_s)
-            delay_s = min(max(2 * delay_s, _FIRST_RETRY_S), _LONGEST_RETRY_S)
-            process = await self._start(plan, listener, folder)
-            try:
-                await process.ready()
-                log.info("%s is ready again.", plan.name)
-            except StartFailure as failure:
-                log.error("%s", failure)
+    async def _renew_on_request(self, posts: list[Post]) -> None:
+        workers = [post for post in posts if post.plan.socket_path is not None]
+        while await self._wants_renewal.wait():
+            self._wants_renewal.clear()
+            log.info("Replacing the workers, one at a time.")
+            for post in sorted(workers, key=lambda post: -post.plan.stop_rank):
+                if not await post.renew(self._grace_s):
+                    break
+            else:
+                log.info("All workers have been replaced.")
 
     async def _stop_all(self) -> None:
         if self._http is not None:
             self._http.close()  # Or new connections would wait in its backlog for nobody.
         ends_s = time.monotonic() + self._grace_s
-        by_rank = sorted(self._running.items(), key=lambda item: item[1].stop_rank)
-        for _, group in itertools.groupby(by_rank, key=lambda item: item[1].stop_rank):
-            timeout_s = max(ends_s - time.monotonic(), 0) + _HOOKS_S
-            await asyncio.gather(*(_stop(process, plan, timeout_s) for process, plan in group))
-        self._running.clear()
+        by_rank = sorted(self._posts, key=lambda post: post.plan.stop_rank)
+        for _, group in itertools.groupby(by_rank, key=lambda post: post.plan.stop_rank):
+            timeout_s = max(ends_s - time.monotonic(), 0) + HOOKS_S
+            await asyncio.gather(*(post.stop(timeout_s) for post in group))
+        self._posts.clear()
 
 
-async def _stop(process: Process, plan: ProcessPlan, timeout_s: float) -> None:
-    process.stop()
-    try:
-        await asyncio.wait_for(process.ended(), timeout_s)
-    except asyncio.TimeoutError:
-        log.warning("%s did not stop within timeout_graceful_shutdown, and is killed.", plan.name)
-        process.kill()
-        await process.ended()
+def _restart_counter(ledger: Ledger, plan: ProcessPlan) -> Callable[[], None]:
+    name, text = "corkserve_worker_restarts_total", "Processes started in place of one that died"
+    cells = ledger.series(name, "counter", text, plan.labels)
+
+    def count() -> None:
+        cells[0] += 1
+
+    return count
 
 
 async def _all(works: Iterable[Coroutine[Any, Any, Any]]) -> None:
@@ -143,13 +130,3 @@ async def _all(works: Iterable[Coroutine[Any, Any, Any]]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _forget_live_gauges(pid: int, plan: ProcessPlan) -> None:
-    from prometheus_client import multiprocess
-
-    multiprocess.mark_process_dead(pid, plan.env["PROMETHEUS_MULTIPROC_DIR"])  # type: ignore[no-untyped-call]
-
-
-def _in(delay_s: float) -> str:
-    return f" in {delay_s:g} s" if delay_s else ""

@@ -18,7 +18,7 @@ from typing import Any
 from corkserve.exceptions import ConfigurationError, Overloaded
 from corkserve.runners.files import Scratch
 from corkserve.runners.link.messages import ResponseHead
-from corkserve.runners.pool.connection import Call, timed_out
+from corkserve.runners.pool.call import Call, timed_out
 from corkserve.runners.pool.pool import WorkerPool
 from corkserve.runners.worker.run import current_run
 
@@ -113,8 +113,6 @@ class Downstream:
 
 
 class DownstreamCall(Call):
-    __slots__ = ("_deliver", "_is_over", "_run", "_target", "_timer")
-
     def __init__(
         self,
         target: Downstream,

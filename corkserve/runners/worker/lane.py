@@ -21,6 +21,7 @@ from corkserve.observability.logs import log
 from corkserve.observability.meters import CLIENT_LEFT, BatchMeter, MethodMeter, RequestMeter
 from corkserve.runners.description import MethodDescription
 from corkserve.runners.worker import settlement
+from corkserve.runners.worker.announcer import Announcer
 from corkserve.runners.worker.arbiter import Arbiter
 from corkserve.runners.worker.execution import Execution, Outcome
 from corkserve.runners.worker.faults import log_fault
@@ -38,6 +39,7 @@ class Lane:
         policy: BatchPolicy,
         arbiter: Arbiter,
         threads: Threads,
+        is_retried: bool,
     ) -> None:
         self.name = execution.name
         self.method = method
@@ -56,6 +58,9 @@ class Lane:
         # Callers within this worker who wait for a batch, and lend it their slots meanwhile.
         self._lenders: set[Job] = set()
         self._has_warned_late = False
+        self._announcer = Announcer(method.name, is_retried)
+        # Threads time their own work. An async stream may rightly wait for ever for its next item.
+        self._is_timed = method.is_async and not (method.is_stream or method.is_internal)
         if needs_queue:
             arbiter.lanes.append(self)
 
@@ -73,6 +78,9 @@ class Lane:
         if self.dispatcher is None or (is_reentrant and not self.policy.merge):
             self._launch(Run(self, [(job, 0, job.rows)], None))
             return
+        if job.call.is_suspect:
+            job.group = object()
+            self._announcer.expect_suspect(job)
         if is_reentrant:
             self._lenders.add(job)
         has_siblings = len(self.arbiter.lanes) > 1
@@ -158,6 +166,10 @@ class Lane:
     def _launch(self, run: Run) -> None:
         for job, _, _ in run.pieces:
             job.run = run
+        if self.dispatcher is not None:
+            self._announcer.announce(run)
+        if self._is_timed:
+            self.threads.pulse.begin(run)
         if self.uses_user_loop:
             self.threads.on_user_loop(lambda: self.threads.spawn(self._run_task(run)))
         else:
@@ -184,6 +196,8 @@ class Lane:
     def _settle(self, run: Run, outcomes: list[Outcome], error: BaseException | None) -> None:
         now_s = time.monotonic()
         self.arbiter.free_slots += run.owns_slot
+        if self._is_timed:
+            self.threads.pulse.end(run)
         if error is None:
             if run.batch is not None and self.dispatcher is not None:
                 self.dispatcher.finish(run.batch, now_s, run.elapsed_s)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from corkserve.exceptions import CorkserveException, NotFound
 from corkserve.runners.link import messages
@@ -28,25 +28,48 @@ class Sessions:
         self.max_concurrency = max_concurrency
         self.job_count = 0
         self.open: set[Session] = set()
+        self._on_drained: Callable[[], None] | None = None
+
+    def retire(self, on_drained: Callable[[], None]) -> None:
+        """Ask callers to go elsewhere. `on_drained` is called once all have."""
+        self._on_drained = on_drained
+        for session in self.open:
+            if not session.is_own:
+                session.send(messages.Goodbye())
+        self._check_drained()
+
+    def add(self, session: Session) -> None:
+        self.open.add(session)
+        if self._on_drained is not None and not session.is_own:
+            session.send(messages.Goodbye())
+
+    def remove(self, session: Session) -> None:
+        self.open.discard(session)
+        self._check_drained()
+
+    def _check_drained(self) -> None:
+        if self._on_drained is not None and all(session.is_own for session in self.open):
+            self._on_drained()
 
 
 class Session(Link):
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, sessions: Sessions, is_own: bool = False) -> None:
         super().__init__()
+        self.is_own = is_own  # For this worker's calls to its own methods.
         self.sessions = sessions
         self.jobs: dict[int, Job] = {}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.sessions.open.add(self)
+        self.sessions.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.sessions.open.discard(self)
         self.sessions.arbiter.load_listeners.discard(self)
         for job in list(self.jobs.values()):
             job.lane.cancel(job)
         self.sessions.arbiter.advance()
+        self.sessions.remove(self)
 
     def on_messages(self, received: list[Message]) -> None:
         now_s = time.monotonic()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from corkserve.exceptions import CorkserveException, InternalServerError
+from corkserve.exceptions import DeadlineExceeded, InternalServerError, Overloaded, RowCountError
 from corkserve.observability.logs import log
 from corkserve.runners.link.payload import Payload, unpack
 from corkserve.runners.worker.execution import Execution, Outcome
@@ -53,8 +53,8 @@ def _answer_whole(job: Job, shares: dict[int, Payload], execution: Execution) ->
 def fail_or_retry(run: Run, error: BaseException, now_s: float) -> None:
     lane = run.lane
     jobs = failed = list(dict.fromkeys(job for job, _, _ in run.pieces))
-    # corkserve's own errors are about the batch as a whole, and hold no caller's data.
-    is_public = isinstance(error, CorkserveException) and error.is_public
+    # These are about the batch as a whole, and hold no caller's data.
+    is_public = isinstance(error, (DeadlineExceeded, Overloaded, RowCountError))
     if run.batch is not None and lane.dispatcher is not None:
         if is_public or run.has_replied or run.is_cancelled:
             lane.dispatcher.abandon(run.batch, now_s)

@@ -16,12 +16,15 @@ from typing import Any
 
 import uvloop
 
+from corkserve.runners.worker.pulse import Pulse
+
 # A function to run, and who is told its result or its exception on the link's loop.
 _Work = tuple[Callable[[], Any], Callable[[Any, BaseException | None], None]]
 
 
 class Threads:
-    def __init__(self, link_loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, link_loop: asyncio.AbstractEventLoop, pulse: Pulse) -> None:
+        self.pulse = pulse
         self.link_loop = link_loop
         self.user_loop = uvloop.new_event_loop()
         self._user_thread: threading.Thread | None = None
@@ -42,6 +45,7 @@ class Threads:
             queue = SimpleQueue()
             self._all.append(queue)
             threading.Thread(target=self._serve, args=(queue,), name="slot", daemon=True).start()
+        self.pulse.begin(queue)
         queue.put((work, done))
 
     def serve_first(self) -> None:
@@ -105,5 +109,6 @@ class Threads:
         result: Any,
         error: BaseException | None,
     ) -> None:
+        self.pulse.end(queue)
         self._idle.insert(len(self._idle) if queue is self._first else 0, queue)
         done(result, error)

@@ -27,14 +27,16 @@ from corkserve.observability.meters import (
     RequestMeter,
     identity_labels,
 )
-from corkserve.runners.deployment import Deployment, batch_policy, share_of
+from corkserve.runners.deployment import Deployment, batch_policy, is_retried, share_of
 from corkserve.runners.description import MethodDescription, RunnerDescription
 from corkserve.runners.files import Scratch
+from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.pool import WorkerPool
 from corkserve.runners.worker.arbiter import Arbiter
 from corkserve.runners.worker.downstream import Downstream
 from corkserve.runners.worker.execution import Execution
 from corkserve.runners.worker.lane import Lane
+from corkserve.runners.worker.pulse import Pulse
 from corkserve.runners.worker.session import Session, Sessions
 from corkserve.runners.worker.threads import Threads
 from corkserve.runners.worker.warmup import warm_up
@@ -53,7 +55,13 @@ class Worker:
     # The worker that has this process to itself, for threads that its user's code started.
     of_process: Worker | None = None
 
-    def __init__(self, runner: RunnerDescription, index: int, deployment: Deployment) -> None:
+    def __init__(
+        self,
+        runner: RunnerDescription,
+        index: int,
+        deployment: Deployment,
+        pulse_cell: memoryview[float] | None = None,
+    ) -> None:
         self.runner = runner
         self.index = index  # From 1.
         self.deployment = deployment
@@ -63,13 +71,14 @@ class Worker:
         self._settings = deployment.settings.runners[runner.name]
         self._worker_count = len(deployment.sockets[runner.name])
         self._loop = uvloop.new_event_loop()
-        self._threads = Threads(self._loop)
+        cell = memoryview(bytearray(8)).cast("d") if pulse_cell is None else pulse_cell
+        self._threads = Threads(self._loop, Pulse(cell, self._settings.batch_timeout_s))
         self._scratch = Scratch()
         self._downstream = {
             each.name: Downstream(WorkerPool(each, deployment), self._loop, self._scratch, False)
             for each in runner.dependencies
         }
-        own_pool = WorkerPool(runner, deployment, deployment.sockets[runner.name][index - 1])
+        own_pool = WorkerPool(runner, deployment, [self._dial_self])
         self._downstream[runner.name] = Downstream(own_pool, self._loop, self._scratch, True)
         self._server: asyncio.AbstractServer | None = None
         self._sessions: Sessions | None = None
@@ -104,11 +113,23 @@ class Worker:
             ledger.close()
 
     def stop(self) -> None:
-        """Finish the call that is running, run the shutdown hooks, and return from `run`.
+        """Answer all accepted calls, run the shutdown hooks, and return from `run`.
 
-        Stop its callers first: they are the ones who wait for their calls. Any thread may call it.
+        Callers move to whichever worker listens on the same socket. Any thread may call it.
         """
-        self._loop.call_soon_threadsafe(self._threads.stop)
+        self._loop.call_soon_threadsafe(self._retire)
+
+    def _retire(self) -> None:
+        assert self._server is not None and self._sessions is not None
+        self._server.close()
+        self._sessions.retire(self._threads.stop)
+
+    async def _dial_self(self, make: Callable[[], Connection]) -> Connection:
+        # Not through the listener, where this worker's successor or forerunner could answer.
+        sessions, (ours, theirs) = self._sessions, socket.socketpair()
+        assert sessions is not None
+        await self._loop.connect_accepted_socket(lambda: Session(sessions, is_own=True), theirs)
+        return (await self._loop.create_unix_connection(make, sock=ours))[1]
 
     def _load(self, ledger: Ledger) -> dict[str, Lane]:
         threads = self._threads
@@ -144,16 +165,17 @@ class Worker:
             share = share_of(policy.max_queue_size, self.index, self._worker_count)
             policy = dataclasses.replace(policy, max_queue_size=share)
         execution = Execution(f"{self.runner.name}.{method.name}", method, self.instance)
-        lane = Lane(method, execution, policy, self._arbiter, self._threads)
+        retries = is_retried(method, self._settings)
+        lane = Lane(method, execution, policy, self._arbiter, self._threads, retries)
         if self._settings.metrics.enabled and not method.is_internal:
             self._add_meters(lane, ledger)
         return lane
 
     def _add_meters(self, lane: Lane, ledger: Ledger) -> None:
         runner, method = self.runner, lane.method
-        identity = identity_labels(self.deployment.name, runner.name)
+        identity = identity_labels(self.deployment.service_name, runner.name)
         if runner.kind == "service":
-            identity["service_name"] = runner.name
+            identity["service_name"] = runner.shown_name or runner.name
         labels = {**identity, "worker_index": str(self.index), "method_name": method.name}
         if method.layout is None:
             lane.meter = MethodMeter(ledger, labels)
@@ -183,6 +205,7 @@ class Worker:
         else:  # The API server enforces the entry's.
             limit = None
         sessions = self._sessions = Sessions(lanes, self._arbiter, limit)
+        self._threads.pulse.beat()
         # Not `create_unix_server`, which would unlink the path that a successor will listen on.
         self._server = await self._loop.create_server(lambda: Session(sessions), sock=listener)
 

@@ -1,0 +1,115 @@
+"""Sends one method's calls to a runner's workers, and again if a worker dies with them."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from corkserve.dispatcher import Router
+from corkserve.exceptions import InvalidArgument, Overloaded, WorkerLost
+from corkserve.runners.deployment import batch_policy, is_retried
+from corkserve.runners.description import MethodDescription
+from corkserve.runners.link.payload import Payload, pack
+from corkserve.runners.pool.call import Call
+from corkserve.runners.pool.connection import Connection
+from corkserve.runners.pool.gather import Gather
+from corkserve.runners.rows.batcher import Batcher
+
+if TYPE_CHECKING:
+    from corkserve.runners.pool.pool import WorkerPool
+
+# A call that kills a worker before it starts, as it is unpacked, must not do so for ever.
+_MOST_MOVES = 8
+
+
+class MethodClient:
+    """Sends one method's calls, each to the worker that is expected to finish it soonest."""
+
+    def __init__(self, pool: WorkerPool, method: MethodDescription, threads: int) -> None:
+        policy = batch_policy(method, pool.settings, threads)
+        self.router: Router[Connection] | None = Router(policy) if pool.has_choice else None
+        self._name = method.name
+        self._connections = pool.connections
+        self._policy = policy
+        self._is_retried = is_retried(method, pool.settings)
+        self._label = f"{pool.name}.{method.name}"
+        self._batcher = Batcher(self._label, method.layout) if method.layout else None
+        self._waiting: dict[Call, Payload] = {}  # Until any worker is ready.
+
+    def start(self, call: Call, arguments: dict[str, Any], is_plain: bool = False) -> None:
+        """Raises, and sends nothing, if the arguments cannot be sent."""
+        if self.router is not None and self._batcher is not None:
+            call.rows = self._batcher.count(arguments) or 1
+            policy = self._policy
+            is_large = call.rows > policy.max_batch_size and policy.merge and policy.split_requests
+            if is_large and len(self._connections) > 1:
+                self._spread(call, arguments, self.router, self._batcher)
+                return
+        self._send(call, pack(arguments, is_plain))
+
+    def check_rows(self, arguments: dict[str, Any], most: int) -> None:
+        if self._batcher is not None and (rows := self._batcher.count(arguments)) > most:
+            raise InvalidArgument(
+                f"The request has {rows} rows, and api_server.max_request_rows is {most}. Send "
+                "fewer in one request, or raise that limit.",
+                error_code=413,
+            )
+
+    def recover(self, call: Call, may_have_run: bool) -> None:
+        """The call's worker has died.
+
+        What was running runs once more, alone. If a worker dies under it again, it is the cause.
+        """
+        call.moves += 1
+        if may_have_run and (call.is_suspect or call.has_chunks or not self._is_retried):
+            again = ", and so did another when it was tried again" if call.is_suspect else ""
+            call.on_error(WorkerLost(f"A worker of {self._label} died during this request{again}."))
+        elif call.moves > _MOST_MOVES:
+            text = f"The workers of {self._label} keep dying."
+            call.on_error(Overloaded(text, reason="worker_lost"))
+        else:
+            call.is_suspect |= may_have_run
+            call.has_started = False
+            self._send(call, call.payload)
+
+    def on_linked(self, connection: Connection) -> None:
+        if self.router is not None:
+            self.router.add(connection)
+        waiting, self._waiting = self._waiting, {}
+        for call, payload in waiting.items():
+            call.on_cancel = None
+            self._send(call, payload)
+
+    def _send(self, call: Call, payload: Payload) -> None:
+        if not self._connections:
+            self._waiting[call] = payload
+            call.on_cancel = self._waiting.pop
+        elif self.router is None:
+            self._connections[0].begin(call, self._name, payload)
+        else:
+            call.router = self.router
+            self.router.pick(call.rows, time.monotonic()).begin(call, self._name, payload)
+
+    def _spread(
+        self, call: Call, arguments: dict[str, Any], router: Router[Connection], batcher: Batcher
+    ) -> None:
+        """Deal out batches' worth of rows, then send each worker its share as one call."""
+        now_s, size = time.monotonic(), self._policy.max_batch_size
+        shares: Counter[Connection] = Counter()
+        for dealt in range(0, call.rows, size):
+            rows = min(size, call.rows - dealt)
+            shares[router.pick(rows, now_s)] += rows
+        payloads, start = [], 0
+        try:
+            for rows in shares.values():
+                payloads.append(pack(batcher.cut(arguments, start, start + rows)))
+                start += rows
+        except Exception:
+            for connection, rows in shares.items():
+                router.done(connection, rows)
+            raise
+        parts = Gather(call, len(shares), batcher).parts
+        for part, payload, (connection, rows) in zip(parts, payloads, shares.items(), strict=True):
+            part.router, part.rows = router, rows
+            connection.begin(part, self._name, payload)

@@ -1,0 +1,51 @@
+"""Tells callers which of their calls are about to run, before the model can crash."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from corkserve.runners.link.messages import Started
+
+if TYPE_CHECKING:
+    from corkserve.runners.worker.job import Job
+    from corkserve.runners.worker.run import Run
+    from corkserve.runners.worker.session import Session
+
+# For a quicker batch the notice would cost a good part of its time. Callers then take all their
+# calls to have run, which only means that after a crash each of them is retried alone.
+_WORTH_A_NOTICE_S = 0.001
+
+
+class Announcer:
+    def __init__(self, method: str, is_retried: bool) -> None:
+        self._method = method
+        self._is_retried = is_retried
+        self._relying: set[Session] = set()  # They take a call with no notice as not started.
+        self._suspects: list[Job] = []
+
+    def expect_suspect(self, job: Job) -> None:
+        """While a suspect waits, its caller must be able to tell that it has not run."""
+        self._suspects.append(job)
+        self._tell(job.session, [])
+
+    def announce(self, run: Run) -> None:
+        if self._suspects:
+            self._suspects = [job for job in self._suspects if not job.is_over]
+        is_quick = run.batch is not None and 0 < run.batch.predicted_s < _WORTH_A_NOTICE_S
+        if is_quick and self._is_retried and not self._suspects:
+            while self._relying:
+                session = self._relying.pop()
+                session.send(Started(self._method, None))
+                session.flush()
+            return
+        ids: dict[Session, list[int]] = {}
+        for job, _, _ in run.pieces:
+            ids.setdefault(job.session, []).append(job.call.id)
+        for session, own in ids.items():
+            self._tell(session, own)
+
+    def _tell(self, session: Session, ids: list[int]) -> None:
+        if session not in self._relying:
+            self._relying = {each for each in self._relying if each.is_open} | {session}
+        session.send(Started(self._method, ids))
+        session.flush()
