@@ -57,16 +57,24 @@ class _Arrays(BatchContainer[Any]):
     def signature(self, value: Any, dim: int) -> Hashable:
         shape = list(value.shape)
         shape[dim] = -1
-        return value.dtype, *shape
+        # NumPy sizes a text dtype to the longest item, so its width says nothing about the caller.
+        return value.dtype.kind if _is_text(value) else value.dtype, *shape
 
     def merge(self, values: Sequence[Any], dim: int) -> Any:
         numpy = sys.modules["numpy"]
         if type(values[0]) is not numpy.ndarray and isinstance(values[0], numpy.ma.MaskedArray):
             return numpy.ma.concatenate(values, dim)
-        return numpy.concatenate(values, dim, dtype=values[0].dtype)
+        # Naming the dtype keeps its byte order.
+        return numpy.concatenate(
+            values, dim, dtype=None if _is_text(values[0]) else values[0].dtype
+        )
 
     def slice(self, value: Any, start: int, stop: int, dim: int) -> Any:
         return value[(slice(None),) * (dim % value.ndim) + (slice(start, stop),)]
+
+
+def _is_text(array: Any) -> bool:
+    return getattr(array.dtype, "kind", None) in ("U", "S")
 
 
 class _Tensors(_Arrays):
@@ -75,7 +83,11 @@ class _Tensors(_Arrays):
 
 
 class _Frames(BatchContainer[Any]):
-    """pandas frames and series. Each row keeps its index label."""
+    """pandas frames and series. Rows that were only numbered are numbered anew; labels are kept.
+
+    pandas aligns by label. In a batch numbered 0, 1, 0, 1, `frame["y"] = Series(predictions)` would
+    give the second caller the first one's predictions.
+    """
 
     def rows(self, value: Any, dim: int) -> int:
         if dim:
@@ -83,16 +95,27 @@ class _Frames(BatchContainer[Any]):
         return len(value)
 
     def signature(self, value: Any, dim: int) -> Hashable:
-        index = value.index.dtype, tuple(value.index.names)
+        index = _is_numbered(value), value.index.dtype, tuple(value.index.names)
         if value.ndim == 1:
             return index, value.name, value.dtype
         return index, tuple(value.columns), tuple(value.dtypes)
 
     def merge(self, values: Sequence[Any], dim: int) -> Any:
-        return sys.modules["pandas"].concat(values)
+        return sys.modules["pandas"].concat(values, ignore_index=_is_numbered(values[0]))
 
     def slice(self, value: Any, start: int, stop: int, dim: int) -> Any:
-        return value.iloc[start:stop]
+        rows = value.iloc[start:stop]
+        if _is_numbered(value):
+            return rows.reset_index(drop=True)
+        if rows.index.nlevels > 1:  # A slice's levels still list the other callers' labels.
+            return rows.set_axis(rows.index.remove_unused_levels())
+        return rows
+
+
+def _is_numbered(frame: Any) -> bool:
+    index = frame.index
+    is_range = isinstance(index, sys.modules["pandas"].RangeIndex)
+    return is_range and (index.start, index.step, index.name) == (0, 1, None)
 
 
 class _Nested(BatchContainer[Any]):

@@ -55,24 +55,32 @@ def resize(value: Any, length: int, new_length: int, padding: Padding) -> Any:
 
 
 def trim(output: Any, padded_length: int, length: int, dim: int | Mapping[Any, int]) -> Any:
+    """Cut the padding off. What cannot be cut is an error, since padding must never show."""
+    is_nested = find_container(type(output)) is NESTED
     if isinstance(dim, Mapping):
-        if find_container(type(output)) is not NESTED or dim.keys() - dict(parts(output)).keys():
+        if not is_nested or dim.keys() - dict(parts(output)).keys():
             raise NotRows(f"trim_dim names {list(dim)}, which are not all parts of the result")
-        trimmed = [
-            trim(part, padded_length, length, dim[key]) if key in dim else part
-            for key, part in parts(output)
-        ]
-        return rebuild(output, trimmed)
-    axis = dim
+        dims = dim
+    elif is_nested:
+        dims = {key: dim for key, part in parts(output) if part is not None}
+    else:
+        return _trim_array(output, padded_length, length, dim)
+    trimmed = [
+        trim(part, padded_length, length, dims[key]) if key in dims else part
+        for key, part in parts(output)
+    ]
+    return rebuild(output, trimmed)
 
-    def change(array: Any) -> Any:
-        if array_length(array, axis) != padded_length:
-            raise NotRows(
-                f"trim_dim is {axis}, so the result must be {padded_length} long on that axis, "
-                f"like the padded input, but its shape is {tuple(array.shape)}"
-            )
-        return ARRAYS.slice(array, 0, length, axis)
 
-    if not is_array(output) and find_container(type(output)) is not NESTED:
-        raise NotRows(f"trim_dim needs arrays, but the result is a {type(output).__name__}")
-    return map_arrays(output, change)
+def _trim_array(array: Any, padded_length: int, length: int, dim: int) -> Any:
+    if not is_array(array):
+        raise NotRows(
+            f"trim_dim needs arrays, but found a {type(array).__name__} (to trim only some parts "
+            "of a result, give trim_dim as a dict of their keys and axes)"
+        )
+    if array_length(array, dim) != padded_length:
+        raise NotRows(
+            f"trim_dim is {dim}, so the result must be {padded_length} long on that axis, "
+            f"like the padded input, but its shape is {tuple(array.shape)}"
+        )
+    return ARRAYS.slice(array, 0, length, dim)
