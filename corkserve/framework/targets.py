@@ -10,7 +10,7 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from corkserve.exceptions import ImportServiceError
 from corkserve.framework.application import Application
@@ -34,31 +34,46 @@ def load_target(target: str, working_dir: Path) -> Application:
 
 def enter_target(target: str, working_dir: Path) -> Application:
     """The same, for a process that stays in the target's folder."""
-    os.chdir(locate(target, working_dir)[0])
+    os.chdir(locate(target, working_dir).folder)
     return load_target(target, working_dir)
 
 
-def locate(target: str, working_dir: Path) -> tuple[Path, str, str]:
-    """The folder to import from, the module's name, and the attribute's if one is given."""
+class Location(NamedTuple):
+    folder: Path  # To import from.
+    module: str
+    attribute: str  # Empty: the module's only service.
+
+
+def locate(target: str, working_dir: Path) -> Location:
     place, _, attribute = target.partition(":")
     folder = working_dir.resolve()
-    path = (folder / place).resolve()
-    if path.is_dir() and not (path / "__init__.py").exists() | path.with_suffix(".py").exists():
-        inner = _service_of_folder(path)
-        return locate(f"{inner.partition(':')[0]}:{attribute}" if attribute else inner, path)
-    if path == folder:
-        return locate(_service_of_folder(path), path)
-    if place.endswith(".py"):
-        if not path.is_file():
-            raise ImportServiceError(f"There is no file {path}. Check TARGET and --working-dir.")
-        # A file in a package keeps its package, for its relative imports.
-        root = path.parent
-        while (root / "__init__.py").exists() and root not in (folder, root.parent):
-            root = root.parent
-        return root, ".".join(path.relative_to(root).with_suffix("").parts), attribute
-    if (path.parent / f"{path.name}.py").is_file() and os.sep in place:
-        return locate(f"{place}.py:{attribute}", folder)
-    return folder, place.strip(os.sep).replace(os.sep, "."), attribute
+    # Not resolved: a file that is a link, as in a mounted ConfigMap, keeps its name and neighbours.
+    path = Path(os.path.normpath(folder / place))
+    if path == folder or _is_project(path):
+        place, _, named = _service_of_folder(path).partition(":")
+        return _locate_module(place, path, attribute or named)
+    return _locate_module(place, folder, attribute)
+
+
+def _is_project(path: Path) -> bool:
+    """Whether `path` is a folder to look for a service in, and not the name of a module."""
+    if not path.is_dir() or path.with_name(f"{path.name}.py").is_file():
+        return False
+    package = path / "__init__.py"  # An empty one defines no service.
+    return not (package.is_file() and package.read_bytes().strip())
+
+
+def _locate_module(place: str, folder: Path, attribute: str) -> Location:
+    if os.sep not in place and not place.endswith(".py"):
+        return Location(folder, place, attribute)
+    path = Path(os.path.normpath(folder / place.removesuffix(".py")))
+    if not (path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file()):
+        raise ImportServiceError(f"There is no file {path}.py. Check TARGET and --working-dir.")
+    # A file in a package keeps its package, for its relative imports.
+    root = path.parent
+    while (root / "__init__.py").is_file() and root not in (folder, root.parent):
+        root = root.parent
+    return Location(root, ".".join(path.relative_to(root).parts), attribute)
 
 
 def _service_of_folder(folder: Path) -> str:
@@ -84,22 +99,29 @@ def _import(name: str, folder: Path) -> ModuleType:
     if not all(name.split(".")):
         raise ImportServiceError(f"{name!r} is not a module. Use TARGET like my_module:MyService.")
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):  # It is the user's own import that failed.
             raise
         raise ImportServiceError(
             f"There is no module {name!r} in {folder}. Check TARGET and --working-dir."
         ) from None
+    own, found = folder / f"{name}.py", getattr(module, "__file__", None)
+    if own.is_file() and not (found and folder in Path(found).parents):
+        raise ImportServiceError(f"{own} has the name of a module that Python needs. Rename it.")
+    return module
 
 
 def _servable(module: ModuleType) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if _is_servable(value)}
+
+
+def _is_servable(value: Any) -> bool:
     # Looked up statically: lazy modules and mocks answer to any attribute.
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if "__corkserve__" in vars(value if isinstance(value, type) else type(value))
-    }
+    if not isinstance(value, type):
+        return "__corkserve__" in vars(type(value))
+    # A property makes a class's instances servable, and not the class.
+    return not isinstance(vars(value).get("__corkserve__"), property | None)
 
 
 def _named(module: ModuleType, attribute: str) -> Application:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+_LONGEST_NAME_BYTES = 255
+
 
 class Scratch:
     """A temporary folder that is made on first use and lasts as long as one call."""
@@ -49,6 +51,12 @@ def _arrive(name: str, data: bytes) -> FileContents | Path:
     if scratch is None:
         return FileContents(name, data)
     # A folder each, so that two files of one name both keep it.
-    path = Path(tempfile.mkdtemp(dir=scratch.folder())) / (Path(name).name or "file")
+    path = Path(tempfile.mkdtemp(dir=scratch.folder())) / _safe_name(name)
     path.write_bytes(data)
     return path
+
+
+def _safe_name(name: str) -> str:
+    """The client chose the name. A long one keeps its end, where the extension is."""
+    last = Path(name.replace("\0", "")).name.encode(errors="replace")[-_LONGEST_NAME_BYTES:]
+    return "file" if last in (b"", b"..") else last.decode(errors="ignore")

@@ -27,7 +27,7 @@ def cgroup_quotas(root: Path) -> Iterator[float]:
         # A container sees its own cgroup at the mount's top, whatever the path says.
         for folder in (group, *group.parents):
             if controllers:
-                base = mount / "cpu" / folder
+                base = mount / ("cpu" if (mount / "cpu").exists() else controllers) / folder
                 fields = [_read(base / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
             else:
                 fields = _read(mount / folder / "cpu.max").split()

@@ -49,7 +49,7 @@ class Placement:
         gpu = settings.resources.gpu
         if gpu and self._assigns_gpus and settings.workers != "cpu_count":
             # Every worker sees all of the service's devices, and picks by its `worker_index`.
-            devices = gpu if isinstance(gpu, tuple) else self._take_gpus(runner.name, gpu)
+            devices = self._take_gpus(runner.name, gpu)
             env |= {_DEVICES: ",".join(map(str, devices))} if devices else {}
         return [env] * workers
 
@@ -86,7 +86,10 @@ class Placement:
         count = self._environ.get("OMP_NUM_THREADS", "").split(",")[0] or str(max(1, int(cpus)))
         return {name: count for name in _THREAD_VARIABLES if name not in self._environ}
 
-    def _take_gpus(self, name: str, wanted: float) -> tuple[int, ...]:
+    def _take_gpus(self, name: str, wanted: float | tuple[int, ...]) -> tuple[int, ...]:
+        if isinstance(wanted, tuple):
+            self._gpu_use.update(dict.fromkeys(wanted, 1))
+            return wanted
         if wanted > 1 and wanted != int(wanted):
             raise ConfigurationError(
                 f"resources.gpu of {name} is {wanted:g}. Use a whole number, or a share below 1."

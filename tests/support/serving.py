@@ -23,14 +23,21 @@ PATIENCE_S = 90  # Only a failing test waits this long.
 class Server:
     """A `corkserve serve` process, its log, and a client for it."""
 
-    def __init__(self, target, working_dir, *flags, env=None, command=None):
+    def __init__(self, target, working_dir, *flags, env=None, command=None, host="127.0.0.1"):
+        """A variable that is None in `env` is unset."""
         inherited = {k: v for k, v in os.environ.items() if not re.match("BENTOML_|CORKSERVE_", k)}
         command = command or [sys.executable, "-m", "corkserve"]
-        where = ["--working-dir", str(working_dir), "--host", "127.0.0.1", "--port", "0"]
+        where = [
+            "--working-dir",
+            str(working_dir),
+            "--port",
+            "0",
+            *(["--host", host] if host else []),
+        ]
         self.process = subprocess.Popen(
             [*command, "serve", target, *where, *flags],
             cwd=working_dir,
-            env={**inherited, **(env or {})},
+            env={k: v for k, v in {**inherited, **(env or {})}.items() if v is not None},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -137,9 +144,9 @@ def serve_source(source, folder, *flags, target="service.py", **options):
     return serve(target, folder, *flags, **options)
 
 
-def wait_until(is_true, what="the condition holds"):
+def wait_until(is_true, what="the condition holds", patience_s=PATIENCE_S):
     """For states that send no event, such as a metric's value or another process's end."""
-    ends_s = time.monotonic() + PATIENCE_S
+    ends_s = time.monotonic() + patience_s
     while not is_true():
         assert time.monotonic() < ends_s, f"gave up waiting until {what}"
         time.sleep(0.01)
