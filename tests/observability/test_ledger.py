@@ -1,0 +1,72 @@
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from corkserve.observability.exposition import render_metrics
+from corkserve.observability.ledger import Ledger
+from corkserve.observability.meters import BatchMeter, RequestMeter
+
+
+def samples(folder, name):
+    families = text_string_to_metric_families(render_metrics(folder))
+    return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def values(folder, name):
+    return [sample.value for sample in samples(folder, name)]
+
+
+def write(ledger, count):
+    for name, kind in (("done_total", "counter"), ("busy", "gauge"), ("last", "latest")):
+        ledger.series(name, kind, "", {})[0] += count
+
+
+def test_ledgers_combine_by_kind_and_a_closed_one_keeps_only_its_counts(tmp_path):
+    first, second = Ledger(tmp_path), Ledger(tmp_path)
+    write(first, 2)
+    write(second, 3)
+    assert [values(tmp_path, name) for name in ("done_total", "busy", "last")] == [[5], [5], [3]]
+    second.close()
+    assert [values(tmp_path, name) for name in ("done_total", "busy", "last")] == [[5], [2], [3]]
+
+
+def test_a_successor_counts_on_in_the_same_files(tmp_path):
+    for generation in range(1, 4):
+        ledger = Ledger(tmp_path)
+        write(ledger, 1)
+        ledger.series("own_total", "counter", "", {"generation": str(generation)})[0] += generation
+        assert (values(tmp_path, "done_total"), values(tmp_path, "busy")) == ([generation], [1])
+        ledger.close()
+    assert values(tmp_path, "own_total") == [1, 2, 3]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_series_beyond_the_first_page_keep_cells_of_their_own(tmp_path):
+    ledger = Ledger(tmp_path)
+    for n in range(100):
+        ledger.series("size", "histogram", "", {"n": str(n)}, range(200))[-1] = n
+    assert values(tmp_path, "size_sum") == list(range(100))
+
+
+def test_a_label_stays_text(tmp_path):
+    label = 'a"b\\\n} 1\nforged 2'
+    Ledger(tmp_path).series("done_total", "counter", "", {"name": label})
+    assert [sample.labels for sample in samples(tmp_path, "done_total")] == [{"name": label}]
+
+
+@pytest.mark.parametrize("largest", [1, 2, 3, 32, 1000])
+@pytest.mark.parametrize("namespace", ["bentoml_runner", "bentoml_service"])
+def test_batch_size_bounds_rise_strictly_up_to_the_maximum(largest, namespace, tmp_path):
+    BatchMeter(Ledger(tmp_path), {}, largest).count_batch(largest, 1, 0, "full")
+    buckets = samples(tmp_path, f"{namespace}_adaptive_batch_size_bucket")
+    bounds = [float(sample.labels["le"]) for sample in buckets]
+    assert bounds == sorted(set(bounds))
+    assert bounds[-2:] == [largest, float("inf")]
+    assert [sample.value for sample in buckets] == [0] * (len(bounds) - 2) + [1, 1]
+
+
+def test_a_duration_on_a_bound_counts_in_that_bucket(tmp_path):
+    meter = RequestMeter(Ledger(tmp_path), "api", {}, "/f", (0.1, 1), expected_statuses=())
+    for duration_s in (0.1, 0.5, 7):
+        meter.finish(200, duration_s)
+    assert values(tmp_path, "api_request_duration_seconds_bucket") == [1, 2, 3]
+    assert values(tmp_path, "api_request_duration_seconds_sum") == [7.6]
