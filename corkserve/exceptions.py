@@ -76,6 +76,8 @@ class Overloaded(ServiceUnavailable):
     """The call was refused and may be sent again after `retry_after_s`."""
 
     is_public = True
+    reason = ""
+    retry_after_s = 1.0
 
     def __init__(self, message: str = "", *, reason: str = "", retry_after_s: float = 1.0) -> None:
         super().__init__(message)

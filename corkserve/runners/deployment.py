@@ -28,6 +28,11 @@ def is_merged(method: MethodDescription, settings: RunnerSettings) -> bool:
     return method.layout is not None and settings.methods[method.name].enabled
 
 
+def takes_slot(method: MethodDescription, settings: RunnerSettings) -> bool:
+    """Whether a call holds one of its worker's `threads` from its start to its end."""
+    return not method.is_stream and (not method.is_async or is_merged(method, settings))
+
+
 def is_retried(method: MethodDescription, settings: RunnerSettings) -> bool:
     """Whether a call may run again after its worker died under it."""
     if method.is_internal:

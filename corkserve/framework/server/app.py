@@ -31,16 +31,14 @@ _ARRIVALS = "corkserve.arrivals"
 
 class ApiServer:
     def __init__(self, application: Application, index: int, deployment: Deployment) -> None:
-        application.check_routes()
         self._application = application
+        self._service_name = deployment.service_name
         self._settings = settings = deployment.settings.server
         self._ledger = Ledger(deployment.metrics_folder)
         self._meters: dict[str, RequestMeter] = {}
         self.pools = {runner.name: WorkerPool(runner, deployment) for runner in application.runners}
         access_log = AccessLog(settings.access_log, f"api:{index}")
-        self._traffic = Traffic(
-            settings.traffic, settings.workers, access_log if settings.access_log.enabled else None
-        )
+        self._traffic = Traffic(settings, access_log if settings.access_log.enabled else None)
         self._inference = {route.path: self._inference_app(route) for route in application.routes}
         codecs = {path: each.endpoint.codec for path, each in self._inference.items()}
         pages = Pages(application, deployment, self.pools, codecs).routes()
@@ -79,7 +77,7 @@ class ApiServer:
         return InferenceApp(endpoint, is_stream, route.wants_request, limit)
 
     def _meter(self, endpoint: str, expected_statuses: tuple[int, ...] = ()) -> RequestMeter | None:
-        metrics, name = self._settings.metrics, self._application.entry.name
+        metrics, name = self._settings.metrics, self._service_name
         if metrics.enabled and endpoint not in self._meters:
             self._meters[endpoint] = RequestMeter(
                 self._ledger,

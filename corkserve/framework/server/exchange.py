@@ -11,10 +11,11 @@ import random
 import time
 from typing import Any, Protocol
 
-from corkserve.configuration.settings import TrafficSettings
+from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import CorkserveException, InvalidArgument
 from corkserve.framework.codecs.base import Body, Codec, Headers, Response
 from corkserve.framework.server.access_log import AccessLog
+from corkserve.framework.server.compression import decompress
 from corkserve.observability.logs import log
 from corkserve.observability.meters import CLIENT_LEFT, RequestMeter
 from corkserve.runners.link.messages import ResponseHead
@@ -33,10 +34,11 @@ class Client(Protocol):
 class Traffic:
     """What all of one API server's requests share: their ids, their timeout and their limit."""
 
-    def __init__(self, settings: TrafficSettings, api_workers: int, access_log: AccessLog | None):
-        self.timeout_s = settings.timeout_s
-        limit = settings.max_concurrency
-        self.max_in_flight = math.inf if limit is None else math.ceil(limit / api_workers)
+    def __init__(self, settings: ServerSettings, access_log: AccessLog | None) -> None:
+        self.timeout_s = settings.traffic.timeout_s
+        self.max_request_bytes = settings.max_request_bytes
+        limit = settings.traffic.max_concurrency
+        self.max_in_flight = math.inf if limit is None else math.ceil(limit / settings.workers)
         self.in_flight = 0
         self.last_id = random.SystemRandom().getrandbits(63)
         self.access_log = access_log
@@ -113,6 +115,9 @@ class Exchange(Call):
                 raise CorkserveException(text, error_code=429)
             if b"x-priority" in headers or b"x-deadline-ms" in headers:
                 self._read_urgency()
+            if b"content-encoding" in headers:
+                encoding = headers[b"content-encoding"]
+                body = decompress(body, encoding, endpoint.traffic.max_request_bytes)
             arguments = endpoint.codec.decode(body, headers)
             endpoint.method.start(self, arguments, endpoint.has_plain_arguments)
         except Exception as error:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from http import HTTPStatus
+
 from corkserve import exceptions
 from corkserve.exceptions import CorkserveException, Overloaded
 from corkserve.runners.link.messages import Failure
 
+_ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
+
 
 def to_failure(call_id: int, error: BaseException) -> Failure:
+    """Never raises, whatever a user's exception class does: its caller is waiting."""
     if not isinstance(error, CorkserveException):
-        return Failure(call_id, 500, "RemoteException", _text(f"{type(error).__name__}: {error}"))
+        return Failure(call_id, 500, "RemoteException", f"{type(error).__name__}: {_text(error)}")
     kind = next(cls for cls in type(error).__mro__ if cls.__module__ == exceptions.__name__)
-    failure = Failure(call_id, int(error.error_code), kind.__name__, _text(str(error)))
+    failure = Failure(call_id, _status(error.error_code), kind.__name__, _text(error))
     if isinstance(error, Overloaded):
-        failure.reason, failure.retry_after_s = error.reason, error.retry_after_s
+        failure.reason = _text(error.reason)
+        is_number = isinstance(error.retry_after_s, (int, float))
+        failure.retry_after_s = float(error.retry_after_s) if is_number else 1.0
     return failure
 
 
@@ -26,6 +33,15 @@ def to_error(failure: Failure) -> CorkserveException:
     return kind(failure.message, error_code=failure.status)
 
 
-def _text(message: str) -> str:
-    # A lone surrogate, as in an undecodable file name, would make the whole frame unsendable.
-    return message.encode(errors="backslashreplace").decode()
+def _status(code: object) -> int:
+    if not isinstance(code, int):
+        return 500
+    return int(code) if code in _ERROR_STATUSES else 400 if 400 <= code < 500 else 500
+
+
+def _text(value: object) -> str:
+    try:
+        # A lone surrogate, as in an undecodable file name, would make the whole frame unsendable.
+        return str(value).encode(errors="backslashreplace").decode()
+    except Exception:
+        return "(it cannot be printed)"

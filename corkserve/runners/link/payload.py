@@ -46,7 +46,7 @@ def pack(value: Any, is_plain: bool = False, copy: bool = False) -> Payload:
         view = buffer.raw()
         if view.nbytes < _RAW_BUFFER_MIN_BYTES:
             return True
-        buffers.append(bytes(view) if copy else view)
+        buffers.append(bytearray(view) if copy else view)
         return False
 
     file = io.BytesIO()

@@ -7,8 +7,8 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from corkserve.dispatcher import Router
-from corkserve.exceptions import InvalidArgument, Overloaded, WorkerLost
-from corkserve.runners.deployment import batch_policy, is_retried
+from corkserve.exceptions import Overloaded, WorkerLost
+from corkserve.runners.deployment import Deployment, batch_policy, is_retried
 from corkserve.runners.description import MethodDescription
 from corkserve.runners.link.payload import Payload, pack
 from corkserve.runners.pool.call import Call
@@ -26,15 +26,16 @@ _MOST_MOVES = 8
 class MethodClient:
     """Sends one method's calls, each to the worker that is expected to finish it soonest."""
 
-    def __init__(self, pool: WorkerPool, method: MethodDescription, threads: int) -> None:
-        policy = batch_policy(method, pool.settings, threads)
+    def __init__(self, pool: WorkerPool, method: MethodDescription, deployment: Deployment) -> None:
+        policy = batch_policy(method, pool.settings, deployment.threads[pool.name])
         self.router: Router[Connection] | None = Router(policy) if pool.has_choice else None
         self._name = method.name
         self._connections = pool.connections
         self._policy = policy
         self._is_retried = is_retried(method, pool.settings)
         self._label = f"{pool.name}.{method.name}"
-        self._batcher = Batcher(self._label, method.layout) if method.layout else None
+        max_rows = deployment.settings.server.limits.request_rows
+        self._batcher = Batcher(self._label, method.layout, max_rows) if method.layout else None
         self._waiting: dict[Call, Payload] = {}  # Until any worker is ready.
 
     def start(self, call: Call, arguments: dict[str, Any], is_plain: bool = False) -> None:
@@ -47,14 +48,6 @@ class MethodClient:
                 self._spread(call, arguments, self.router, self._batcher)
                 return
         self._send(call, pack(arguments, is_plain))
-
-    def check_rows(self, arguments: dict[str, Any], most: int) -> None:
-        if self._batcher is not None and (rows := self._batcher.count(arguments)) > most:
-            raise InvalidArgument(
-                f"The request has {rows} rows, and api_server.max_request_rows is {most}. Send "
-                "fewer in one request, or raise that limit.",
-                error_code=413,
-            )
 
     def recover(self, call: Call, may_have_run: bool) -> None:
         """The call's worker has died.

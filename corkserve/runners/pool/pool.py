@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from corkserve.dispatcher import Load
-from corkserve.runners.deployment import Deployment
+from corkserve.runners.deployment import Deployment, takes_slot
 from corkserve.runners.description import RunnerDescription
 from corkserve.runners.pool.call import Call
 from corkserve.runners.pool.connection import Connection
@@ -39,8 +39,12 @@ class WorkerPool:
         self._tasks: list[asyncio.Task[None]] = []
         self._retired: list[Connection] = []
         self._handover_ends_s = 0.0
-        threads = deployment.threads[runner.name]
-        self.methods = {name: MethodClient(self, m, threads) for name, m in runner.methods.items()}
+        self.methods = {n: MethodClient(self, m, deployment) for n, m in runner.methods.items()}
+        if deployment.threads[runner.name] == 1:  # Then a worker that is busy is busy for all.
+            names = [name for name, m in runner.methods.items() if takes_slot(m, self.settings)]
+            routers = [router for name in names if (router := self.methods[name].router)]
+            for router in routers:
+                router.siblings = [other for other in routers if other is not router]
 
     @property
     def can_serve(self) -> bool:

@@ -11,6 +11,7 @@ This is where one caller could get another's rows, so the rules are few and alwa
 from __future__ import annotations
 
 import copy
+import math
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -45,7 +46,8 @@ END_OF_STREAM: Any = _EndOfStream()
 
 
 class Batcher:
-    def __init__(self, name: str, layout: RowLayout) -> None:
+    def __init__(self, name: str, layout: RowLayout, max_rows: float = math.inf) -> None:
+        self._max_rows = max_rows  # Of one request.
         self._name = name
         self._layout = layout
         self._dim = layout.input_dim
@@ -71,13 +73,20 @@ class Batcher:
             raise InvalidArgument(
                 f"The batched arguments of {self._name} need equal row counts, but have {counts}."
             )
-        return next(iter(counts.values()))
+        rows = next(iter(counts.values()))
+        if rows > self._max_rows:
+            raise InvalidArgument(
+                f"The request has {rows} rows, and api_server.max_request_rows is "
+                f"{self._max_rows}. Send fewer in one request, or raise that limit.",
+                error_code=413,
+            )
+        return rows
 
     def measure(self, arguments: Arguments) -> tuple[int, Hashable, list[int] | None]:
         """A request's row count, its group, and each row's length where rows have one."""
         if self._only is not None and len(arguments) == 1:
             value = arguments.get(self._only)
-            if type(value) is list:
+            if type(value) is list and len(value) <= self._max_rows:
                 return len(value), None, _item_lengths(value)
         rows = self.count(arguments)
         names = self.batched_names(arguments)

@@ -22,10 +22,10 @@ Outcome = Payload | BaseException  # For one piece of a run.
 
 
 class Execution:
-    def __init__(self, name: str, method: MethodDescription, instance: Any) -> None:
+    def __init__(self, name: str, method: MethodDescription, instance: Any, max_rows: int) -> None:
         self.name = name
         self.function: Callable[..., Any] = method.bind(instance)
-        self.batcher = Batcher(name, method.layout) if method.layout else None
+        self.batcher = Batcher(name, method.layout, max_rows) if method.layout else None
         self._empty_result = method.layout.empty_result if method.layout else None
 
     def call(self, run: Run) -> list[Outcome]:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import cast
 
+from corkserve.configuration.settings import RunnerSettings
 from corkserve.dispatcher import Batch, BatchPolicy, CorkDispatcher, Refusal
 from corkserve.exceptions import (
     InvalidArgument,
@@ -19,6 +20,7 @@ from corkserve.exceptions import (
 )
 from corkserve.observability.logs import log
 from corkserve.observability.meters import CLIENT_LEFT, BatchMeter, MethodMeter, RequestMeter
+from corkserve.runners.deployment import is_retried, takes_slot
 from corkserve.runners.description import MethodDescription
 from corkserve.runners.worker import settlement
 from corkserve.runners.worker.announcer import Announcer
@@ -35,11 +37,11 @@ class Lane:
     def __init__(
         self,
         method: MethodDescription,
+        settings: RunnerSettings,
         execution: Execution,
         policy: BatchPolicy,
         arbiter: Arbiter,
         threads: Threads,
-        is_retried: bool,
     ) -> None:
         self.name = execution.name
         self.method = method
@@ -48,7 +50,7 @@ class Lane:
         self.threads = threads
         self.policy = policy
         self.uses_user_loop = method.is_async or method.is_stream
-        self.takes_slot = not method.is_stream and (policy.merge or not method.is_async)
+        self.takes_slot = takes_slot(method, settings)
         # What needs neither a slot nor a batch has nothing to wait for.
         needs_queue = self.takes_slot or policy.merge
         self.dispatcher = CorkDispatcher(policy) if needs_queue else None
@@ -58,7 +60,7 @@ class Lane:
         # Callers within this worker who wait for a batch, and lend it their slots meanwhile.
         self._lenders: set[Job] = set()
         self._has_warned_late = False
-        self._announcer = Announcer(method.name, is_retried)
+        self._announcer = Announcer(method.name, is_retried(method, settings))
         # Threads time their own work. An async stream may rightly wait for ever for its next item.
         self._is_timed = method.is_async and not (method.is_stream or method.is_internal)
         if needs_queue:
@@ -109,7 +111,7 @@ class Lane:
             for refusal in refusals:
                 self._refuse(refusal)
             if batch is not None:
-                self._release(batch, takes_slot=not is_free)
+                self._release(batch, needs_slot=not is_free)
             if batch is None or self.policy.concurrency == 1:
                 break
         if self.meter is not None:
@@ -152,9 +154,9 @@ class Lane:
         error = Overloaded(refusal.detail, reason=reason, retry_after_s=refusal.retry_after_s)
         cast(Job, refusal.request).fail(error)
 
-    def _release(self, batch: Batch, takes_slot: bool) -> None:
+    def _release(self, batch: Batch, needs_slot: bool) -> None:
         run = Run(self, cast(Sequence[Piece], batch.pieces), batch)
-        if takes_slot:
+        if needs_slot:
             run.owns_slot = True
             self.arbiter.free_slots -= 1
         self._launch(run)

@@ -51,7 +51,9 @@ class Run:
 
     @property
     def priority(self) -> int:
-        return min(job.priority or DEFAULT_PRIORITY for job, _, _ in self.pieces)
+        """The most urgent of its callers'. 0 if none of them gave one."""
+        given = {job.priority for job, _, _ in self.pieces}
+        return min(given, key=lambda priority: priority or DEFAULT_PRIORITY)
 
     @property
     def can_lend_slot(self) -> bool:

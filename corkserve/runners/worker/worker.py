@@ -27,7 +27,7 @@ from corkserve.observability.meters import (
     RequestMeter,
     identity_labels,
 )
-from corkserve.runners.deployment import Deployment, batch_policy, is_retried, share_of
+from corkserve.runners.deployment import Deployment, batch_policy, share_of
 from corkserve.runners.description import MethodDescription, RunnerDescription
 from corkserve.runners.files import Scratch
 from corkserve.runners.pool.connection import Connection
@@ -164,9 +164,9 @@ class Worker:
         if policy.max_queue_size is not None:
             share = share_of(policy.max_queue_size, self.index, self._worker_count)
             policy = dataclasses.replace(policy, max_queue_size=share)
-        execution = Execution(f"{self.runner.name}.{method.name}", method, self.instance)
-        retries = is_retried(method, self._settings)
-        lane = Lane(method, execution, policy, self._arbiter, self._threads, retries)
+        max_rows = self.deployment.settings.server.limits.request_rows
+        execution = Execution(f"{self.runner.name}.{method.name}", method, self.instance, max_rows)
+        lane = Lane(method, self._settings, execution, policy, self._arbiter, self._threads)
         if self._settings.metrics.enabled and not method.is_internal:
             self._add_meters(lane, ledger)
         return lane
