@@ -255,9 +255,8 @@ def _each_row(value: Any, dim: int) -> Sequence[Any]:
 
 def _error_among(value: Any) -> BaseException | None:
     container = find_container(type(value))
-    if container is LISTS:
-        if any(issubclass(kind, BaseException) for kind in set(map(type, value))):
-            return next(row for row in value if isinstance(row, BaseException))
+    if container is LISTS and any(issubclass(t, BaseException) for t in set(map(type, value))):
+        return next(row for row in value if isinstance(row, BaseException))
     if container is NESTED:
         return next((e for _, part in parts(value) if (e := _error_among(part)) is not None), None)
     return None
