@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, version 2, over HTTP, with Triton's extensions."""

@@ -1,0 +1,40 @@
+"""The JSON of an inference request. Unknown keys are ignored, since clients add their own."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class InputParameters(msgspec.Struct, gc=False):
+    binary_data_size: Count | None = None
+    shared_memory_region: str | None = None
+
+
+class Input(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: Annotated[list[Count], msgspec.Meta(max_length=32)]
+    data: msgspec.Raw = msgspec.Raw()  # Parsed once its datatype is known.
+    parameters: InputParameters | None = None
+
+
+class OutputParameters(msgspec.Struct, gc=False):
+    binary_data: bool | None = None
+    classification: Count = 0
+    shared_memory_region: str | None = None
+
+
+class RequestedOutput(msgspec.Struct, gc=False):
+    name: str
+    parameters: OutputParameters | None = None
+
+
+class InferRequest(msgspec.Struct, gc=False):
+    inputs: list[Input]
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+    outputs: list[RequestedOutput] | None = None

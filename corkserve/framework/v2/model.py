@@ -1,0 +1,50 @@
+"""What a front door says about a model, to have it served under /v2/models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from corkserve.framework.v2.messages import InferRequest
+    from corkserve.framework.v2.tensor import Tensor
+    from corkserve.runners.pool.call import Call
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    datatype: str  # As on the wire: "FP32", "BYTES".
+    shape: tuple[int, ...]  # As clients see it, with any batch axis. -1 is any size.
+    is_optional: bool = False
+    labels: Sequence[str] = ()  # An output's class names, for `classification`.
+
+
+def _as_arrays(inputs: dict[str, Tensor], _request: InferRequest) -> dict[str, Any]:
+    return {name: tensor.to_array() for name, tensor in inputs.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """One version of a model. By default its method takes and returns arrays, by name."""
+
+    name: str
+    version: str = "1"  # Digits. A request that names no version gets the highest.
+    runner: str
+    method: str
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    platform: str = "python"
+    max_batch_size: int = 0  # Above 0, the first axis of every tensor counts rows.
+    config: Mapping[str, Any] | None = None  # For /config. None: made from the fields above.
+    # False leaves datatypes and shapes to `to_arguments`, and lets a result hold any outputs.
+    is_strict: bool = True
+    # These three run in the API server, for each request.
+    to_arguments: Callable[[dict[str, Tensor], InferRequest], dict[str, Any]] = _as_arrays
+    to_outputs: Callable[[Any], Mapping[str, Any]] | None = None  # To arrays, lists or `Tensor`s.
+    # Gives a call the request's `priority` and `timeout` (microseconds), each 0 if it has none.
+    # Without it, they mean what the X-Priority and X-Deadline-Ms headers do.
+    schedule: Callable[[Call, int, int], None] | None = None
+    # Whether the arguments, and the result, may cross to and from the worker as MessagePack.
+    plainness: tuple[bool, bool] = (False, False)
