@@ -93,6 +93,7 @@ class Application:
                 {name: m.batching for name, m in runner.methods.items() if not m.is_internal},
                 runner.kind,
                 [name for name, method in runner.methods.items() if method.layout is not None],
+                defaults=runner.defaults,
             )
             for runner in self.runners
         ]

@@ -10,7 +10,7 @@ from typing import Any
 # What describes the request, and so means something in another process.
 _PLAIN_KEYS = (
     *("type", "http_version", "method", "scheme", "path", "raw_path", "root_path"),
-    *("app_root_path", "query_string", "headers", "client", "server", "subprotocols"),
+    *("query_string", "headers", "client", "server", "subprotocols"),
 )
 # Where middleware leaves what it has found out, beside `state`.
 _MIDDLEWARE_KEYS = ("user", "auth", "session")

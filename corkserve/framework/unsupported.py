@@ -37,6 +37,8 @@ class Unsupported:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedFeature(f"BentoML's {self._name} is not supported: {self._advice}.")
 
+    __mro_entries__ = __call__  # As a base class.
+
 
 def stand_in(name: str) -> Unsupported | None:
     return next((Unsupported(name, why) for why, names in _ADVICE.items() if name in names), None)

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.applications import Starlette
 from starlette.routing import Route as StarletteRoute
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from corkserve.framework.application import Application, Route
 from corkserve.framework.mounts import TUNNEL
 from corkserve.framework.server.access_log import AccessLog
-from corkserve.framework.server.asgi import InferenceApp, address_of, request_id_header
+from corkserve.framework.server.accounting import Accounting, WatchedReply, path_of
+from corkserve.framework.server.asgi import InferenceApp, request_id_header
 from corkserve.framework.server.exchange import Endpoint, Traffic
 from corkserve.framework.server.pages import Pages
 from corkserve.framework.server.tunnel import Destination, Tunnel
-from corkserve.observability.ledger import Ledger
-from corkserve.observability.meters import CLIENT_LEFT, RequestMeter, identity_labels
+from corkserve.observability.meters import CLIENT_LEFT
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.pool.pool import WorkerPool
 
@@ -32,13 +31,11 @@ _ARRIVALS = "corkserve.arrivals"
 class ApiServer:
     def __init__(self, application: Application, index: int, deployment: Deployment) -> None:
         self._application = application
-        self._service_name = deployment.service_name
         self._settings = settings = deployment.settings.server
-        self._ledger = Ledger(deployment.metrics_folder)
-        self._meters: dict[str, RequestMeter] = {}
         self.pools = {runner.name: WorkerPool(runner, deployment) for runner in application.runners}
         access_log = AccessLog(settings.access_log, f"api:{index}")
         self._traffic = Traffic(settings, access_log if settings.access_log.enabled else None)
+        self._accounting = Accounting(application, deployment, self._traffic)
         self._inference = {route.path: self._inference_app(route) for route in application.routes}
         codecs = {path: each.endpoint.codec for path, each in self._inference.items()}
         pages = Pages(application, deployment, self.pools, codecs).routes()
@@ -70,24 +67,11 @@ class ApiServer:
             route.make_codec(),
             self.pools[entry.name].methods[route.method],
             self._traffic,
-            self._meter(route.path, expected_statuses=(200, 500)),
+            self._accounting.meter(route.path, expected_statuses=(200, 500)),
         )
         is_stream = entry.methods[route.method].is_stream
         limit = self._settings.max_request_bytes
         return InferenceApp(endpoint, is_stream, route.wants_request, limit)
-
-    def _meter(self, endpoint: str, expected_statuses: tuple[int, ...] = ()) -> RequestMeter | None:
-        metrics, name = self._settings.metrics, self._service_name
-        if metrics.enabled and endpoint not in self._meters:
-            self._meters[endpoint] = RequestMeter(
-                self._ledger,
-                metrics.namespace or self._application.metrics_namespace,
-                identity_labels(name, name if self._application.names_runner else None),
-                endpoint,
-                metrics.duration_buckets_s,
-                expected_statuses=expected_statuses,
-            )
-        return self._meters.get(endpoint)
 
     def _with_middleware(self, app: ASGIApp) -> ASGIApp:
         for wrap, options in reversed(self._application.middleware):
@@ -113,7 +97,7 @@ class ApiServer:
         finally:
             for pool in self.pools.values():
                 await pool.close()
-            self._ledger.close()
+            self._accounting.close()
 
     async def _enter_middleware(
         self, app: ASGIApp, scope: Scope, receive: Receive, send: Send
@@ -125,20 +109,20 @@ class ApiServer:
             return
         arrivals: list[bool] = []
         scope[_ARRIVALS] = arrivals
-        path, reply = _path_of(scope), _Reply(send)
+        path, reply = path_of(scope), WatchedReply(send)
         try:
             await app(scope, receive, reply.send)
             reply.status = reply.status or CLIENT_LEFT
         finally:
             if not arrivals:
-                meter = self._begin(self._label(path, self._destination(scope, path)))
-                self._finish(meter, scope, path, reply, self._new_id())
+                label = self._label(path, self._destination(scope, path))
+                self._accounting.finish(label, self._accounting.begin(label), scope, reply)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._general(scope, receive, send)
             return
-        path = _path_of(scope)
+        path = path_of(scope)
         scope.get(_ARRIVALS, []).append(True)
         if scope.get("method") == "POST" and path in self._inference:
             await self._inference[path](scope, receive, send)
@@ -149,14 +133,14 @@ class ApiServer:
         if scope["type"] == "websocket":
             await serve(receive, send)
             return
-        request_id = self._new_id()
-        reply = _Reply(send, request_id_header(request_id))
-        meter = self._begin(self._label(path, destination))
+        label = self._label(path, destination)
+        request_id = self._accounting.begin(label)
+        reply = WatchedReply(send, request_id_header(request_id))
         try:
             await serve(receive, reply.send)
             reply.status = reply.status or CLIENT_LEFT
         finally:
-            self._finish(meter, scope, path, reply, request_id)
+            self._accounting.finish(label, request_id, scope, reply)
 
     def _destination(self, scope: Scope, path: str) -> Destination | None:
         """The server's own routes come first, but an app that has a front page may show it."""
@@ -171,53 +155,3 @@ class ApiServer:
         if destination is not None:
             return destination.label
         return path if path in self._page_paths else _UNMATCHED
-
-    def _new_id(self) -> int:
-        self._traffic.last_id += 1
-        return self._traffic.last_id
-
-    def _begin(self, label: str) -> RequestMeter | None:
-        is_scrape = label.removeprefix(self._application.path_prefix) == "/metrics"
-        meter = None if is_scrape else self._meter(label)
-        if meter is not None:
-            meter.in_progress[0] += 1
-        return meter
-
-    def _finish(
-        self, meter: RequestMeter | None, scope: Scope, path: str, reply: _Reply, request_id: int
-    ) -> None:
-        """Count and log a request that was not for inference like one that was."""
-        status, duration_s = reply.status or 500, time.monotonic() - reply.started_s
-        if meter is not None:
-            meter.finish(status, duration_s)
-        access_log = self._traffic.access_log
-        if access_log is not None and access_log.covers(path):
-            access_log.add(
-                (address_of(scope), scope["method"], path, dict(scope["headers"])),
-                (status, reply.content_type, reply.body_bytes),
-                duration_s,
-                request_id,
-            )
-
-
-class _Reply:
-    """Watches a response go by, and adds `headers` to it."""
-
-    def __init__(self, send: Send, *headers: tuple[bytes, bytes]) -> None:
-        self.started_s = time.monotonic()
-        self.status, self.content_type, self.body_bytes = 0, b"", 0
-        self._send = send
-        self._headers = headers
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            message["headers"] = [*message.get("headers", ()), *self._headers]
-            self.status = message["status"]
-            self.content_type = dict(message["headers"]).get(b"content-type", b"")
-        self.body_bytes += len(message.get("body", b""))
-        await self._send(message)
-
-
-def _path_of(scope: Scope) -> str:
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))

@@ -7,11 +7,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from corkserve.exceptions import Overloaded, WorkerLost
 from corkserve.framework import probes
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.link.messages import ResponseHead
 from corkserve.runners.link.payload import pack
-from corkserve.runners.pool.connection import Call, Connection
+from corkserve.runners.pool.call import Call
+from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.pool import WorkerPool
 
 _NO_ANSWER: Any = object()
@@ -27,7 +29,7 @@ class Health:
 
     async def why_not_ready(self) -> str | None:
         for pool in self._pools:
-            if not pool.connections:
+            if not pool.can_serve:
                 return f"{pool.name} has no worker that is ready."
         hooks = [probes.IS_READY, *[probes.ARE_REMOTES_READY] * self._asks_remotes]
         for name, hook, answer in await self._ask_all(hooks):
@@ -66,7 +68,7 @@ class Health:
         return [(name, hook, each) for (name, hook, _), each in zip(asked, answers, strict=True)]
 
     async def _ask(self, connection: Connection, hook: str, *arguments: Any) -> Any:
-        if connection.is_lost.is_set():
+        if connection.is_closing.is_set():
             return _NO_ANSWER
         question = _Question(time.monotonic())
         connection.begin(question, hook, pack({"arguments": arguments}))
@@ -89,5 +91,5 @@ class _Question(Call):
 
     def on_error(self, error: BaseException) -> None:
         """A hook that raised has said no, and its worker has logged why."""
-        is_lost = getattr(error, "reason", None) == "worker_lost"
+        is_lost = isinstance(error, (WorkerLost, Overloaded))
         self.answer.set_result(_NO_ANSWER if is_lost else False)

@@ -20,8 +20,8 @@ from corkserve.framework.server.asgi import ClientLeft, read_body
 from corkserve.framework.server.exchange import Traffic
 from corkserve.framework.web import Mount
 from corkserve.runners.link.messages import ResponseHead
-from corkserve.runners.pool.connection import Call, timed_out
-from corkserve.runners.pool.pool import MethodClient
+from corkserve.runners.pool.call import Call, timed_out
+from corkserve.runners.pool.method import MethodClient
 
 
 class Destination(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast, overload
 
@@ -29,6 +30,7 @@ def api(
     max_latency_ms: float | None = None,
     split_requests: bool | None = None,
     isolate_failures: bool | None = None,
+    retry_on_crash: bool | None = None,
     max_queue_size: int | None = None,
     max_batch_cost: int | None = None,
     buckets: Sequence[int] | Mapping[str, Any] | None = None,
@@ -87,7 +89,7 @@ _NOT_METHODS = (staticmethod, classmethod)
 _ROW_KEYS = ("length", "pad_value", "pad_dim", "trim_dim")
 _BATCHING_KEYS = (
     *("max_batch_size", "max_latency_ms", "split_requests", "isolate_failures", "max_queue_size"),
-    *("max_batch_cost", "buckets", "strategy", "strategy_options"),
+    *("max_batch_cost", "buckets", "strategy", "strategy_options", "retry_on_crash"),
 )
 _OTHER_KEYS = ("route", "name", "input_spec", "output_spec", "batchable", "batch_dim", "warmup")
 
@@ -106,6 +108,7 @@ def _check(label: str, options: Mapping[str, Any], given: Mapping[str, Any]) -> 
         "route must start with a slash": not str(given.get("route", "/")).startswith("/"),
         "batchable must be True or False": given.get("batchable", False) not in (True, False),
         "length must be a function of one row": not callable(given.get("length", len)),
+        "pad_value must be a number": not isinstance(given.get("pad_value", 0), numbers.Real),
         "pad_dim and trim_dim need a pad_value": "pad_value" not in given
         and bool(given.keys() & {"pad_dim", "trim_dim"}),
         "buckets, length and pad_value need batchable=True": not given.get("batchable")
@@ -128,6 +131,8 @@ def _row_options(label: str, given: Mapping[str, Any]) -> RowOptions:
     if given.get("pad_dim") == input_dim:
         raise ConfigurationError(f"@api on {label}: pad_dim and batch_dim must be different axes.")
     length, pad_value, pad_dim, trim_dim = map(given.get, _ROW_KEYS)
+    if output_dim in (trim_dim.values() if isinstance(trim_dim, Mapping) else [trim_dim]):
+        raise ConfigurationError(f"@api on {label}: trim_dim and batch_dim must be different axes.")
     return RowOptions(input_dim, output_dim, length, pad_value, pad_dim, trim_dim)
 
 

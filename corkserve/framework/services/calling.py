@@ -106,30 +106,43 @@ def caller(method: ApiMethod, channel: Channel, is_async: bool) -> Callable[...,
             )
         return channel.call(name, arguments(args, kwargs))
 
-    function = call_async if is_async and not method.is_stream else call
-    function.__name__, function.__doc__ = name, method.__doc__
-    return function
+    return _looking_like(method, call_async if is_async and not method.is_stream else call)
+
+
+def _looking_like(method: ApiMethod, function: Any) -> Callable[..., Any]:
+    function.__name__, function.__doc__ = method.name, method.__doc__
+    function.__signature__ = method.bound_signature
+    return function  # type: ignore[no-any-return]
 
 
 def own_method(method: ApiMethod, instance: Any, is_async: bool | None = None) -> Any:
     """`instance.method`. In a server, a call to a batchable one joins the other callers' batch."""
-    is_async = method.is_async if is_async is None else is_async
-    channel = _own_channel(method, instance, is_async)
-    if channel is None and is_async == method.is_async and not (is_async and not method.is_stream):
-        function: Any = functools.partial(method, instance)
-    else:
+    wants_async = method.is_async if is_async is None else is_async
+    direct = functools.partial(method, instance)
+
+    # Chosen at each call: the function may be kept from `__init__`, or handed to another thread.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        channel = _own_channel(method, instance, wants_async)
+        if channel is None and wants_async == method.is_async:
+            return direct(*args, **kwargs)
         local = LocalChannel(lambda _: method.bind(instance), lambda _: method.is_async)
-        function = caller(method, channel or local, is_async)
-    function.local = functools.partial(method, instance)
-    return function
+        return caller(method, channel or local, wants_async)(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    function: Any = call_async if wants_async and not method.is_stream else call
+    function.local = direct
+    return _looking_like(method, function)
 
 
 def _own_channel(method: ApiMethod, instance: Any, is_async: bool) -> Channel | None:
     worker, run = current_worker(), current_run.get()
-    if is_async == method.is_async and not method.batchable:  # There is nothing to merge.
-        has_slot = is_async or run is None or run.can_lend_slot
-        if has_slot or _is_on_event_loop():  # The loop must not stand still in a queue.
-            return None
+    needs_no_slot = is_async or run is None or run.can_lend_slot
+    if is_async == method.is_async and not method.batchable and needs_no_slot:
+        return None  # Nothing to merge, and nothing to wait for.
+    if not is_async and (method.is_async or method.is_stream) and _is_on_event_loop():
+        return None  # It would block the very loop that has to run it.
     if worker is None or worker.instance is not instance or not worker.is_serving:
         return None
     is_overridden = inspect.getattr_static(type(instance), method.name, None) is not method

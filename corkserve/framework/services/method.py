@@ -80,6 +80,10 @@ class ApiMethod:
         return None
 
     @functools.cached_property
+    def bound_signature(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(self.function, None))
+
+    @functools.cached_property
     def coercers(self) -> list[tuple[str, Coerce]]:
         """For the parameters that may be passed as plain data."""
         found = (
