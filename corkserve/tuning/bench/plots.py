@@ -45,10 +45,12 @@ def plot(
     legend = ['<span class="dashed">target</span>'] if target else []
     for index, (name, line) in reversed(list(enumerate(series.items()))):
         colour = f"c{index % _COLOURS}"
-        points = [(x, y(value), value) for x, value in zip(xs, line, strict=True) if value is not None]
+        points = [
+            (x, y(value), value) for x, value in zip(xs, line, strict=True) if value is not None
+        ]
         joined = " ".join(f"{x},{at}" for x, at, _ in points)
         dots = "".join(
-            f'<circle cx="{x}" cy="{at}" r="3.5"><title>{escape(name)}: {value:,.2f}</title></circle>'
+            f'<circle cx="{x}" cy="{at}" r="3.5"><title>{value:,.2f}</title></circle>'
             for x, at, value in points
         )
         parts.append(f'<g class="{colour}"><polyline points="{joined}"/>{dots}</g>')

@@ -19,7 +19,6 @@ _PATIENCE_S = 120  # A first call may compile a model.
 _MOST_SHOWN = 400
 # A corkserve server has both names for one histogram; BentoML has one or the other.
 _SIZE_SERIES = ("bentoml_runner_adaptive_batch_size", "bentoml_service_adaptive_batch_size")
-_MODEL_SERIES = "corkserve_batch_duration_seconds"
 
 
 def parse_url(
@@ -53,12 +52,9 @@ class Batches:
 
     count: float = 0
     rows: float = 0
-    model_s: float = 0
 
     def __sub__(self, earlier: Batches) -> Batches:
-        return Batches(
-            self.count - earlier.count, self.rows - earlier.rows, self.model_s - earlier.model_s
-        )
+        return Batches(self.count - earlier.count, self.rows - earlier.rows)
 
 
 class Remote:
@@ -96,7 +92,6 @@ class Remote:
             text = self._request("GET", "/metrics").text
             sizes = next((name for name in _SIZE_SERIES if name in text), "")
             fields = {f"{sizes}_count": "count", f"{sizes}_sum": "rows"}
-            fields[f"{_MODEL_SERIES}_sum"] = "model_s"
             wanted = "\n".join(line for line in text.splitlines() if line.startswith(tuple(fields)))
             samples = [s for each in text_string_to_metric_families(wanted) for s in each.samples]
         except (CorkserveException, ValueError):  # A server that the load has brought down.

@@ -7,10 +7,8 @@ due in that time, however late they ended.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-import resource
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -65,16 +63,18 @@ class Step:
         return f"{self.concurrency:,} caller{'s' * (self.concurrency > 1)}"
 
 
+def mixed_requests(payloads: Sequence[load.Payload], address: load.Address) -> list[bytes]:
+    """A file is often sorted, and like requests that arrive together batch unusually well."""
+    return [payload.to_bytes(address) for payload in Random(0).sample(payloads, len(payloads))]
+
+
 class Runner:
     """Runs steps against one server."""
 
     def __init__(self, remote: Remote, payloads: Sequence[load.Payload], terms: Terms) -> None:
         self.remote = remote
         self.terms = terms
-        self.requests = [payload.to_bytes(remote.address) for payload in payloads]
-        # A file is often sorted, and like requests that arrive together batch unusually well.
-        Random(0).shuffle(self.requests)
-        _allow_sockets()
+        self.requests = mixed_requests(payloads, remote.address)
 
     def run(self, step: Step, on_tick: OnTick = None) -> Step:
         """Send the load that `step` names, and fill in the rest of it."""
@@ -171,11 +171,3 @@ def _mean_batch_size(before: Mapping[str, Batches], after: Mapping[str, Batches]
     ran = [totals - before.get(name, Batches()) for name, totals in after.items()]
     busiest = max(ran, key=lambda each: each.rows, default=Batches())
     return busiest.rows / busiest.count if busiest.count > 0 else None
-
-
-def _allow_sockets() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * MAX_IN_FLIGHT if hard == resource.RLIM_INFINITY else min(2 * MAX_IN_FLIGHT, hard)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -54,7 +54,9 @@ def infer_payload(path: str, metadata: dict[str, Any], npy: bytes | None = None)
 
 
 def _dtype(datatype: str) -> str:
-    return {"BYTES": "str", "BF16": "float32"}.get(datatype, datatype.lower().replace("fp", "float"))
+    return {"BYTES": "str", "BF16": "float32"}.get(
+        datatype, datatype.lower().replace("fp", "float")
+    )
 
 
 def _load(npy: bytes) -> NDArray[Any]:

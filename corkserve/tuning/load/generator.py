@@ -8,8 +8,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import math
+import resource
 import select
 import selectors
 from collections.abc import Callable, Iterable
@@ -90,6 +92,7 @@ class _Load:
     def run(
         self, loop: asyncio.AbstractEventLoop, connections: int, patience_s: float, on_tick: OnTick
     ) -> list[Call]:
+        _allow_sockets()
         gc.disable()  # A collection would stall the schedule for milliseconds.
         task = loop.create_task(self._run(connections, patience_s, on_tick))
         try:
@@ -176,3 +179,11 @@ class _OpenLoop(_Load):
                 pool.send(calls[self._sent - 1])
         if not pool.in_flight:
             self.is_over.set()
+
+
+def _allow_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_IN_FLIGHT if hard == resource.RLIM_INFINITY else min(2 * MAX_IN_FLIGHT, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,176 @@
+"""`corkserve tune`: find the settings that serve the most traffic within a latency target."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from corkserve.cli.load_options import (
+    Number,
+    Several,
+    check_writable,
+    json_option,
+    model_option,
+    payload_option,
+)
+
+if TYPE_CHECKING:
+    from corkserve.tuning.tune.subject import Subject
+    from corkserve.tuning.tune.tuner import Findings
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("target", default=".")
+@click.option("--latency-ms", type=Number(), required=True, help="The target for each request.")
+@click.option(
+    "--percentile", type=Number(most=100), default=99, help="The percentage that must meet it."
+)
+@click.option("--route", help="The route to load, if there are several.")
+@model_option
+@click.option("--method", help="The batchable method to tune, as Service.method, if it is unclear.")
+@payload_option
+@click.option(
+    "--workers",
+    type=Several(click.IntRange(1, 1024)),
+    help="Worker counts to try. Otherwise they double, up to the cores, while that helps.",
+)
+@click.option("--max-batch-size", type=click.IntRange(1), help="Try no larger batch than this.")
+@click.option("--duration", type=Number(), default=3, help="Seconds for each confirming run.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="tuned.yaml",
+    help="The configuration file to write.",
+)
+@click.option("--force", is_flag=True, help="Overwrite that file if it exists.")
+@click.option(
+    "--working-dir",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    default=".",
+    help="The folder that TARGET is imported from.",
+)
+@json_option
+def tune(
+    target: str,
+    latency_ms: float,
+    percentile: float,
+    route: str | None,
+    model: str | None,
+    method: str | None,
+    payload: Path | None,
+    workers: list[int] | None,
+    max_batch_size: int | None,
+    duration: float,
+    output: Path,
+    force: bool,
+    working_dir: Path,
+    as_json: bool,
+) -> None:
+    """Find the settings that serve the most traffic within a latency target.
+
+    TARGET is as for `corkserve serve`. It is served on loopback and loaded heavily, so run this on
+    a quiet machine like the one that will serve it.
+    """
+    from corkserve.tuning.bench.table import figure
+    from corkserve.tuning.tune import config_file
+    from corkserve.tuning.tune.capacity import Goal
+    from corkserve.tuning.tune.subject import find_subject
+    from corkserve.tuning.tune.tuner import Tuner
+
+    if model and route:
+        raise click.UsageError("--model chooses the route. Leave out --route.")
+    if (output.exists() or output.is_symlink()) and not force:
+        raise click.ClickException(f"{output} exists. Add --force, or name another with --output.")
+    check_writable(output)
+    with redirect_stdout(sys.stderr):  # What a module prints on import would corrupt the JSON.
+        subject = find_subject(target, working_dir, route, model, method)
+    goal = Goal(latency_ms, percentile)
+    with tempfile.TemporaryDirectory(prefix="corkserve-tune-") as folder:
+        tuner = Tuner(subject, goal, payload, duration, Path(folder), _say_stage)
+        found = tuner.run(workers, max_batch_size)
+
+    within = f"with {percentile:g}% answered within {latency_ms:g} ms"
+    capacities = (
+        f"predicted {figure(found.best.capacity_per_s)}, measured {figure(found.measured_per_s)}"
+    )
+    summary = f"Requests a second {within}: {capacities}."
+    if as_json:
+        click.echo(json.dumps(_as_json(subject, found) | asdict(goal), indent=2))
+    else:
+        click.echo("\n\n".join([*_tables(subject, found, latency_ms), summary]))
+    for note in found.notes:
+        click.echo(f"Note: {note}", err=True)
+    if not found.measured_per_s:
+        raise click.ClickException(
+            f"No real run ended {within}, so {output} was not written. Raise --latency-ms."
+        )
+    comments = [f"Written by `corkserve tune` for {subject.name}.", summary]
+    _save(output, config_file.render(subject, found.best.choice, comments), force)
+    place = "" if working_dir == Path.cwd().resolve() else f" --working-dir {_quoted(working_dir)}"
+    command = f"BENTOML_CONFIG={_quoted(output)} corkserve serve {_quoted(target)}{place}"
+    click.echo(f"Wrote {output}. To use it:\n  {command}", err=as_json)
+
+
+def _say_stage(text: str) -> None:
+    click.secho(f"{text}...", err=True, dim=True)
+
+
+def _quoted(word: object) -> str:
+    return shlex.quote(str(word))
+
+
+def _save(file: Path, text: str, force: bool) -> None:
+    try:
+        with file.open("w" if force else "x", encoding="utf-8") as opened:
+            opened.write(text)
+    except OSError as error:  # The result took minutes, so it is shown rather than lost.
+        raise click.ClickException(f"{file}: {error.strerror}. It would hold:\n{text}") from None
+
+
+def _as_json(subject: Subject, found: Findings) -> dict[str, Any]:
+    return {
+        "method": subject.name,
+        "route": subject.path,
+        "settings": asdict(found.best.choice),
+        "predicted_per_s": found.best.capacity_per_s,
+        "measured_per_s": found.measured_per_s,
+        "curves": [asdict(curve) for curve in found.curves],
+        "runs": [asdict(step) for step in found.runs],
+        "notes": found.notes,
+    }
+
+
+def _tables(subject: Subject, found: Findings, latency_ms: float) -> list[str]:
+    from corkserve.tuning.bench.steps import Terms
+    from corkserve.tuning.bench.table import aligned, figure, rows
+
+    parts = []
+    for curve in found.curves:
+        costs = [
+            ["Rows", *(str(point.rows) for point in curve.points)],
+            ["Batch ms", *(figure(point.batch_ms) for point in curve.points)],
+            ["Requests/s", *(figure(point.requests_per_s) for point in curve.points)],
+        ]
+        title = f"{subject.name} on {curve.workers} worker{'s' * (curve.workers > 1)}, saturated"
+        parts.append(f"\n{title}\n{aligned(costs)}\nStopped there: {curve.end}."[bool(parts) :])
+    best = [["Workers", "Batch size", "Buckets", "Strategy", "Predicted/s", ""]]
+    for each in found.predictions:
+        choice, mark = each.choice, "chosen" if each is found.best else ""
+        buckets = ",".join(map(str, choice.buckets)) or "-"
+        settings = map(str, (choice.workers, choice.max_batch_size, buckets, choice.strategy))
+        best.append([*settings, figure(each.capacity_per_s), mark])
+    runs = sorted(found.runs, key=lambda step: step.rate or 0)
+    return [
+        *parts,
+        f"Best in the simulator\n{aligned(best)}",
+        f"Real runs of the chosen settings\n{aligned(rows(runs, Terms(0, 0, 0, latency_ms)))}",
+    ]

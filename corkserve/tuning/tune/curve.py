@@ -1,0 +1,164 @@
+"""Measures what a batch costs, size by size, in a server that is kept saturated.
+
+Each size gives two figures. `batch_ms` is the worker's time for a batch. `requests_per_s` is what
+the whole server then delivers, which also pays for the API server, for other services on the way,
+and for sharing the cores with them and with the load generator. Predictions use the second.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from corkserve.tuning import load
+from corkserve.tuning.bench.remote import Remote
+from corkserve.tuning.tune.probe import Probe
+from corkserve.tuning.tune.subject import Subject
+from corkserve.tuning.tune.trial import TrialFailure
+
+WORTHWHILE = 1.05  # A smaller gain is within the noise of a short measurement.
+_MOST_CALLERS = 2048
+_PATIENCE_S = 300
+_LEAST_BATCHES = 8  # For each worker, at each size.
+_COMPILING_S = 0.05
+
+
+@dataclass(frozen=True)
+class Point:
+    """The fields are keys of `corkserve tune --json`."""
+
+    rows: int
+    batch_ms: float
+    first_batch_ms: float
+    noise: float  # The spread of the logarithm of batch times.
+    requests_per_s: float
+
+
+@dataclass
+class Curve:
+    workers: int
+    rows_per_request: float = 1
+    points: list[Point] = field(default_factory=list)
+    end: str = "that is the largest size allowed"  # Why no larger size was measured.
+
+    def cycle_s(self, point: Point) -> float:
+        """How often each worker got through `point.rows` rows."""
+        return self.workers * point.rows / (point.requests_per_s * self.rows_per_request)
+
+    @property
+    def compiles_each_size(self) -> bool:
+        """Whether the first batch of most sizes was far slower than the later ones."""
+        later = self.points[1:]  # Any model's very first call may be slow.
+        slow = [p.first_batch_ms > 3 * p.batch_ms + 1000 * _COMPILING_S for p in later]
+        return sum(slow) > max(1, len(slow) / 2)
+
+
+@dataclass(frozen=True)
+class Meter:
+    subject: Subject
+    remote: Remote
+    probe: Probe
+    requests: Sequence[bytes]
+    workers: int
+    seconds: float  # For each size.
+
+    def curve(self, sizes: Sequence[int], latency_ms: float) -> Curve:
+        curve = Curve(self.workers, self._rows_per_request(sizes[0]))
+        # A smaller batch would only cut requests up.
+        sizes = [size for size in sizes if size >= curve.rows_per_request] or sizes[-1:]
+        for size in sizes:
+            point = self._point(size, curve)
+            if isinstance(point, str):
+                if not curve.points:
+                    raise TrialFailure(f"{self.subject.name} cannot be measured: {point}.")
+                curve.end = point
+                break
+            curve.points.append(point)
+            rates = [each.requests_per_s for each in curve.points]
+            # A request may have to wait out one batch before its own runs.
+            if point.batch_ms > latency_ms / 2 and size < sizes[-1]:
+                curve.end = "a batch took over half of the latency target"
+                break
+            if len(rates) > 2 and max(rates[-2:]) < WORTHWHILE * max(rates[:-2]):
+                curve.end = "larger batches gained nothing"
+                break
+        return curve
+
+    def _rows_per_request(self, size: int) -> float:
+        self.probe.ask_for(size)
+        sample = list(itertools.islice(itertools.cycle(self.requests), 4 * self.workers))
+        before = self.remote.batches()[self.subject.name]
+        calls = self._load(max(sample, self.requests[:64], key=len), 8, math.inf)
+        rows = (self.remote.batches()[self.subject.name] - before).rows
+        if problem := _problem(calls):
+            raise TrialFailure(f"{self.subject.name} cannot be measured: {problem}.")
+        if not rows:
+            raise TrialFailure(
+                f"Requests to {self.subject.path} do not reach {self.subject.name}, or its metrics "
+                "are off. Check --route and --method."
+            )
+        return rows / len(calls)
+
+    def _point(self, size: int, curve: Curve) -> Point | str:
+        """A point, or why there is none."""
+        # One batch runs while the next one gathers.
+        callers = self.workers * max(2, math.ceil(2 * size / curve.rows_per_request))
+        if callers > _MOST_CALLERS:
+            return f"batches of {size} would need over {_MOST_CALLERS} callers"
+        warmed = len(self.probe.timings(size))
+        self.probe.ask_for(size)
+        first = self._load(list(itertools.islice(itertools.cycle(self.requests), callers)), callers)
+        if problem := _problem(first):
+            return f"at {size} rows, {problem}"
+        timings = self.probe.timings(size)[warmed:]
+        first_s = timings[0].elapsed_s if timings else 0
+        last_s = curve.cycle_s(curve.points[-1]) if curve.points else first[0].latency_ms / 1000
+        seconds = max(self.seconds, _LEAST_BATCHES * min(2 * last_s, first[-1].done_s / 2))
+        calls = self._load(self.requests, callers, seconds)
+        if problem := _problem(calls):
+            return f"at {size} rows, {problem}"
+
+        # Only calls that met the full load from start to end. The last batch had nothing behind it.
+        start_s = sorted(call.done_s for call in calls[:callers])[-1]
+        steady = [call for call in calls if start_s <= call.due_s < seconds] or calls
+        timings = self.probe.timings(size)[warmed + len(timings) + self.workers :] or timings
+        full = [timing for timing in timings if timing.waiting_rows >= size / 2 + 0.5]
+        if curve.points and len(full) <= len(timings) / 2:
+            return (
+                f"batches of {size} never filled, so something before them limits concurrency "
+                "(see `corkserve doctor`)"
+            )
+        logs = sorted(math.log(timing.elapsed_s) for timing in full or timings if timing.elapsed_s)
+        if not logs:
+            return f"too few batches of {size} ran"
+        return Point(
+            rows=size,
+            batch_ms=1000 * math.exp(statistics.median(logs)),
+            first_batch_ms=1000 * first_s,
+            noise=(logs[len(logs) * 3 // 4] - logs[len(logs) // 4]) / 1.35,  # From the quartiles.
+            # Little's law. Counting answers in so short a time would be out by up to a batch.
+            requests_per_s=1000 * callers / statistics.fmean(call.latency_ms for call in steady),
+        )
+
+    def _load(
+        self, requests: Sequence[bytes], callers: int, seconds: float = math.inf
+    ) -> list[load.Call]:
+        """Sends `requests` once, or round and round for `seconds`."""
+        return load.closed_loop(
+            self.remote.address,
+            requests if seconds == math.inf else itertools.cycle(requests),
+            callers=callers,
+            seconds=seconds,
+            patience_s=_PATIENCE_S,
+            keep_bodies=False,
+        )
+
+
+def _problem(calls: Sequence[load.Call]) -> str | None:
+    status = next((call.status for call in calls if not 200 <= call.status < 300), None)
+    return (
+        None if status is None else f"requests got {f'status {status}' if status else 'no reply'}"
+    )
