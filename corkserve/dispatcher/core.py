@@ -6,9 +6,9 @@ It has no clock, does no I/O and is not thread-safe. The driver passes the time 
 Every request that `submit` accepts ends in exactly one way: all of its rows run in batches that
 finish, `decide` refuses it, `fail` returns it, or the driver cancels or abandons it.
 
-For a model that takes microseconds, deciding can cost more than running. So while the waiting
-requests make one batch and have time to spare, they bypass the queue in the `_express` list, and
-leave as they are. Anything unusual first moves them to the queue, which gives the same answers.
+There is nothing to plan for a lone caller, and for a model that takes microseconds planning costs
+more than running. In both cases requests bypass the queue, in the `_express` list, and most timings
+are not learned from. Anything unusual first moves them to the queue, which gives the same answers.
 """
 
 from __future__ import annotations
@@ -37,7 +37,9 @@ from corkserve.dispatcher.recovery import Recovery
 from corkserve.dispatcher.strategies import Adaptive, build_strategy
 
 _LESSONS_BEFORE_SKIPPING = 32
-_QUICK_BATCHES_PER_LESSON = 16  # learning from each would cost as much as running it
+_BATCHES_PER_LESSON = 16
+_LONE_STREAK = 6  # batches of one request, with nothing else waiting
+_STEADY_ERROR = 0.05
 _NOTHING = Decision(None, (), None)
 _new_tuple = tuple.__new__  # builds a Decision without a Python call
 
@@ -60,6 +62,8 @@ class CorkDispatcher:
         self._target_s = (policy.max_latency_ms or 0) / 1000 if has_target else math.inf
         self._transit_s = 0.0
         self._lessons_to_skip = 0
+        self._unremarkable_s = 0.0  # a timing that misses by more is never skipped
+        self._lone_batches = 0
 
         self._may_express = not policy.merge or (
             type(strategy) is Adaptive and not (policy.buckets or policy.max_batch_cost)
@@ -92,19 +96,25 @@ class CorkDispatcher:
         request._due_s = due_s
         self._transit_s = now_s - request.arrived_s
         rows = self._express_rows + request.rows
-        if (
-            rows <= self._express_limit
-            and not (queue.count or request.priority)
-            and due_s - now_s - ahead_s > self._express_slack_s
-            and (not express or request.group == express[0][0].group)
-        ):
-            if not (express or self._forecast.running or ahead_s):
+        if rows <= self._express_limit and not (queue.count or request.priority):
+            if express:
+                joins = request.group == express[0][0].group
+            elif self._forecast.running or ahead_s or due_s <= now_s:
+                joins = True
+            else:
                 self._admission.exempt = request
-            express.append((request, 0, request.rows))
-            self._express_rows = rows
-            if due_s < self._express_due_s:
-                self._express_due_s = due_s
-            return None
+                self._express, self._express_rows, self._express_due_s = (
+                    [(request, 0, rows)],
+                    rows,
+                    due_s,
+                )
+                return None
+            if joins and due_s - now_s - ahead_s > self._express_slack_s:
+                express.append((request, 0, request.rows))
+                self._express_rows = rows
+                if due_s < self._express_due_s:
+                    self._express_due_s = due_s
+                return None
         if express:
             self._queue_express()
 
@@ -112,6 +122,8 @@ class CorkDispatcher:
         empty = not (queue.count or forecast.running or ahead_s or self._recovery.retries)
         if arrivals is not None:
             arrivals.arrived(now_s, empty, self.cost.fixed_s)
+            if not empty:
+                self._lone_batches = self._lessons_to_skip = self._express_limit = 0
         worst_s = ahead_s + forecast.safe_s + forecast.worst_row_s * (queue.rows + request.rows)
         if empty and request.deadline_s > now_s:
             self._admission.exempt = request
@@ -134,13 +146,15 @@ class CorkDispatcher:
         forecast, admission = self._forecast, self._admission
         can_run = can_run and forecast.running < self.policy.concurrency
         if self._express:
-            wake_at_s = self._express_due_s - self._express_slack_s
-            if wake_at_s <= now_s or admission.refusals:
-                self._queue_express()
-            elif can_run:
-                return _new_tuple(Decision, (self._release_express(now_s), (), None))
-            else:
-                return _new_tuple(Decision, (None, (), wake_at_s if wake_at_s < math.inf else None))
+            spare_s = self._express_due_s - now_s
+            alone = admission.exempt is not None and len(self._express) == 1 and spare_s > 0
+            if not admission.refusals:
+                if can_run and (alone or spare_s > self._express_slack_s):
+                    return _new_tuple(Decision, (self._release_express(now_s), (), None))
+                if spare_s > 2 * self._express_slack_s:
+                    wake_at_s = self._express_due_s - self._express_slack_s
+                    return Decision(None, (), wake_at_s if wake_at_s < math.inf else None)
+            self._queue_express()
         elif not (self._queue.count or self._recovery.retries or admission.refusals):
             return _NOTHING
 
@@ -165,7 +179,7 @@ class CorkDispatcher:
         self._planner.free_since_s = now_s
         if self._recovery.is_healing:
             self._recovery.succeeded(batch)
-        if self._lessons_to_skip and elapsed_s < NOTICEABLE_S:
+        if self._lessons_to_skip and abs(elapsed_s - batch.predicted_s) < self._unremarkable_s:
             self._lessons_to_skip -= 1
         else:
             self._learn(batch, now_s, elapsed_s)
@@ -240,13 +254,29 @@ class CorkDispatcher:
         else:
             planner.arrivals = None
 
-        quick = cost.predict_s(batch.rows) < NOTICEABLE_S and planner.arrivals is None
-        settled = quick and elapsed_s < NOTICEABLE_S and cost.samples > _LESSONS_BEFORE_SKIPPING
-        self._lessons_to_skip = _QUICK_BATCHES_PER_LESSON - 1 if settled else 0
-        if quick and self._may_express and not (cost.length_matters or self._recovery.retries):
-            limit = min(self._recovery.ceiling if merge else 1, self._admission.bound)
+        is_lone = len(batch.pieces) == 1 and not self.queued
+        self._lone_batches = self._lone_batches + 1 if is_lone else 0
+        self._choose_shortcuts(batch, elapsed_s)
+
+    def _choose_shortcuts(self, batch: Batch, elapsed_s: float) -> None:
+        cost, forecast = self.cost, self._forecast
+        predicted_s = cost.predict_s(batch.rows)
+        is_quick = predicted_s < NOTICEABLE_S and self._planner.arrivals is None
+        is_lone = self._lone_batches >= _LONE_STREAK and cost.error < _STEADY_ERROR
+        self._unremarkable_s = max(NOTICEABLE_S, 2 * _STEADY_ERROR * predicted_s)
+        skips = is_lone or (is_quick and cost.samples > _LESSONS_BEFORE_SKIPPING)
+        skips = skips and abs(elapsed_s - predicted_s) < self._unremarkable_s
+        self._lessons_to_skip = _BATCHES_PER_LESSON - 1 if skips else 0
+
+        limit = min(self._recovery.ceiling if self.policy.merge else 1, self._admission.bound)
+        if not self._may_express or cost.length_matters or self._recovery.retries:
+            self._close_express()
+        elif is_quick:
             self._express_limit = min(limit, 2 * cost.largest_rows)
             self._express_slack_s = 2 * forecast.safe_s + forecast.worst_row_s * limit
+        elif is_lone:  # only for a request that finds the worker empty
+            self._express_limit = min(limit, batch.rows)
+            self._express_slack_s = math.inf
         else:
             self._close_express()
 

@@ -23,6 +23,7 @@ from corkserve.dispatcher.records import NOTICEABLE_S
 _MEMORY = 16  # timings that a cell, the pace and the errors each average over
 _SETTLED = 3  # timings after which a cell is evidence against a new one
 _HALF_WEIGHT_AGE = 100  # batches
+_LATELY = 4  # batches
 _OLDEST = 2000  # batches after which an unused cell is forgotten
 _MOST_CELLS = 96
 _MODEL_TIME_PER_FIT_S = 0.1  # a fit takes about 0.2 ms, which this keeps negligible
@@ -132,6 +133,23 @@ class CostModel:
             row + per_total * usual_total + per_padded * usual_padded + per_squared * usual_squared
         )
 
+    def doubt(self) -> None:
+        """Weaken the evidence about sizes above any that ran lately.
+
+        A size that is thought too slow is never run, so a wrong belief about it would never end.
+        """
+        cells = self._cells
+        recent = [size for (size, _), cell in cells.items() if self.samples - cell.seen < _LATELY]
+        largest = max(recent, default=self.largest_rows)
+        untried = [key for key in cells if key[0] > largest]
+        for key in untried:
+            cells[key].count //= 2
+            if not cells[key].count:
+                del cells[key]
+        if untried:
+            self.largest_rows = max(size for size, _ in cells)
+            self._fit_at = 0
+
     def _accept(
         self,
         key: tuple[int, int],
@@ -214,8 +232,11 @@ class CostModel:
 
     def _record(self, key: tuple[int, int], terms: list[float], elapsed_s: float) -> None:
         cell = self._cells.get(key)
-        if cell is None or not cell.count:
+        was_stall = cell is not None and cell.time_s > 4 * elapsed_s + NOTICEABLE_S
+        if cell is None or not cell.count or was_stall:
             cell = self._cells[key] = _Cell(terms, elapsed_s)
+            if was_stall:
+                self._fit_at = 0
         cell.count = min(cell.count + 1, _MEMORY)
         cell.seen = self.samples
         cell.surprised = False

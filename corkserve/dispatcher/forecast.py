@@ -139,7 +139,8 @@ class Forecast:
             self._refused += rows
 
     def woke(self, now_s: float) -> None:
-        """Work reached an empty worker. If it stood idle for long, any overload is over."""
+        """Work has been refused, and yet the worker ran dry. After long, any overload is over."""
+        self._cost.doubt()
         if self._tallied_s is not None and now_s - self._tallied_s > self.full_s:
             self.strain = self._refused = 0.0
 

@@ -171,6 +171,20 @@ def test_stalls_do_not_lead_to_lasting_refusals(worker, stalls):
     assert sum(w.sizes()) == 60
 
 
+def test_a_size_wrongly_thought_slow_is_tried_again(worker):
+    w = worker(max_latency_ms=150).train((1, 4, 1, 4))
+    for _ in range(5):
+        w.submit(8)
+        w.finish(w.decide(), 2)
+        w.train([1])
+    served = []
+    for _ in range(12):
+        w.now_s += 1
+        w.submit_many(40)
+        served.append(sum(w.sizes()))
+    assert served[0] < 40 == served[-1]
+
+
 def test_an_untried_size_is_approached_in_steps_when_time_is_short(worker):
     w = worker(lambda rows, longest: 0.02 * rows, max_latency_ms=150).train([1] * 5)
     w.submit_many(32)
