@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -33,10 +32,7 @@ def get(tag: Tag | str) -> Model:
 
     While a server starts, `latest` is the same version in all of its processes.
     """
-    # Looked up, not imported: a training script has no use for the worker's modules.
-    workers = sys.modules.get("corkserve.runners.worker.worker")
-    worker = workers and workers.current_worker()
-    return _open(locate(tag, is_pinned=not (worker and worker.is_serving)))
+    return _open(locate(tag, is_pinned=not pins.is_serving()))
 
 
 def get_pinned(tag: Tag | str) -> Model:
@@ -167,7 +163,8 @@ def create(
         yield model
         _finish(model)
         model.path = str(folders.publish(staged, root, info.tag))
-    pins.unpin(info.name)
+    if not pins.is_serving():  # As in a deployment hook, which saves what the workers will load.
+        pins.unpin(info.name)
 
 
 def _new_tag(name: Tag | str) -> Tag:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,9 +29,15 @@ def pinned_version(name: str, find_latest: Callable[[], str]) -> str:
 
 
 def unpin(name: str) -> None:
-    """A server that saves or deletes a model itself means to see the change."""
     if pin := _pin(name):
         pin.unlink(missing_ok=True)
+
+
+def is_serving() -> bool:
+    # Looked up, not imported: a training script has no use for the worker's modules.
+    workers = sys.modules.get("corkserve.runners.worker.worker")
+    worker = workers and workers.current_worker()
+    return bool(worker and worker.is_serving)
 
 
 def _pin(name: str) -> Path | None:

@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import corkserve
 from corkserve import exceptions
@@ -95,7 +97,8 @@ def test_an_onnx_graph_of_one_fixed_row_cannot_be_batchable():
 
 
 def test_sklearn_predicts_by_default():
-    saved = corkserve.sklearn.save_model("line", LinearRegression().fit([[0], [1]], [1, 3]))
+    line = make_pipeline(FunctionTransformer(lambda x: np.negative(x)), LinearRegression())
+    saved = corkserve.sklearn.save_model("line", line.fit([[0], [1]], [1, 3]))
     assert local(saved).predict.run([[2]]) == pytest.approx([5])
     with pytest.raises(exceptions.NotFound, match=r"saved with corkserve\.sklearn"):
         corkserve.pytorch.get("line")

@@ -42,3 +42,11 @@ def test_latest_is_one_version_for_as_long_as_a_server_runs(home, tmp_path):
     for seen in (before, after):
         assert (seen["runner"], seen["attributes"]) == ("one", ["one", "one"])
         assert seen["asked_now"] == "two"
+
+
+def test_a_save_at_start_up_moves_the_pin(home, tmp_path, monkeypatch):
+    save("one")
+    monkeypatch.setenv("_CORKSERVE_SERVER_FOLDER", str(tmp_path))
+    assert picklable_model.get("m").tag.version == "one"
+    save("two")
+    assert picklable_model.get("m").tag.version == "two"

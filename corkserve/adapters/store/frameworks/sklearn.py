@@ -1,4 +1,4 @@
-"""scikit-learn estimators and pipelines, saved with joblib."""
+"""scikit-learn estimators and pipelines."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from corkserve.adapters.store import pickles
 from corkserve.adapters.store.frameworks import common
 from corkserve.adapters.store.model import Model
 from corkserve.adapters.store.tags import Tag
@@ -27,7 +28,8 @@ def save_model(name: Tag | str, model: Any, **options: Unpack[common.SaveOptions
         has_method=common.methods_of(model),
         library=sklearn,
     ) as saved:
-        common.require("joblib").dump(model, saved.path_of(_FILE))
+        # Not with joblib, which cannot save a training script's own transformers and lambdas.
+        pickles.write(model, saved.path_of(_FILE))
     return saved
 
 
@@ -36,9 +38,10 @@ def get(tag_like: common.ModelLike) -> Model:
 
 
 def load_model(bento_model: common.ModelLike) -> Any:
-    path = get(bento_model).path_of(_FILE)
+    saved = get(bento_model)
     common.require("sklearn")
-    return common.require("joblib").load(path)
+    is_ours = saved.info.module.startswith("corkserve.")
+    return (pickles.read if is_ours else common.require("joblib").load)(saved.path_of(_FILE))
 
 
 class SklearnRunnable(common.ModelRunnable):
