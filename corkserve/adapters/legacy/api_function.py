@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
@@ -12,7 +11,7 @@ from corkserve.adapters.legacy.descriptors.base import IODescriptor
 from corkserve.adapters.legacy.descriptors.files import Multipart
 from corkserve.adapters.legacy.descriptors.text import Text
 from corkserve.adapters.legacy.runnable import kind_of
-from corkserve.exceptions import BadInput, ConfigurationError, InternalServerError, RemoteException
+from corkserve.exceptions import BadInput, ConfigurationError, InternalServerError
 from corkserve.framework.application import Route
 from corkserve.framework.codecs.base import Body, Codec, Response
 from corkserve.framework.codecs.limits import BodyLimits
@@ -95,38 +94,34 @@ class ApiFunction:
         )
 
     def _call(self, body: Body, content_type: bytes, accept: bytes) -> Response:
-        with _runner_faults():
-            result = self._invoke(body, content_type)
-            return self._write(list(_items(result)) if _is_async_stream(result) else result, accept)
+        result = self._invoke(body, content_type)
+        return self._write(list(_items(result)) if _is_async_stream(result) else result, accept)
 
     async def _call_async(self, body: Body, content_type: bytes, accept: bytes) -> Response:
-        with _runner_faults():
-            result = await self._invoke(body, content_type)
-            return self._write(
-                [x async for x in result] if _is_async_stream(result) else result, accept
-            )
+        result = await self._invoke(body, content_type)
+        return self._write(
+            [x async for x in result] if _is_async_stream(result) else result, accept
+        )
 
     def _stream(self, body: Body, content_type: bytes, accept: bytes) -> Iterator[Response]:
-        with _runner_faults():
-            for item in _items(self._invoke(body, content_type)):
-                yield self._write(item, accept)
+        for item in _items(self._invoke(body, content_type)):
+            yield self._write(item, accept)
 
     async def _stream_async(
         self, body: Body, content_type: bytes, accept: bytes
     ) -> AsyncIterator[Response]:
-        with _runner_faults():
-            result = self._invoke(body, content_type)
-            result = await result if inspect.isawaitable(result) else result
-            if isinstance(result, str | bytes):
-                yield self._write(result, accept)
-                return
-            items = result if _is_async_stream(result) else _channel(result).stream_async("", {})
-            try:
-                async for item in items:
-                    yield self._write(item, accept)
-            finally:
-                if inspect.isasyncgen(items):
-                    await items.aclose()
+        result = self._invoke(body, content_type)
+        result = await result if inspect.isawaitable(result) else result
+        if isinstance(result, str | bytes):
+            yield self._write(result, accept)
+            return
+        items = result if _is_async_stream(result) else _channel(result).stream_async("", {})
+        try:
+            async for item in items:
+                yield self._write(item, accept)
+        finally:
+            if inspect.isasyncgen(items):
+                await items.aclose()
 
     def _invoke(self, body: Body, content_type: bytes) -> Any:
         try:
@@ -146,15 +141,6 @@ class ApiFunction:
             raise InternalServerError(
                 f"The result of {self.name} does not fit its output, {self.output!r}: {error}"
             ) from error
-
-
-@contextlib.contextmanager
-def _runner_faults() -> Iterator[None]:
-    """A runner's failure has an empty body, and an API function's own does not."""
-    try:
-        yield
-    except RemoteException as error:
-        raise InternalServerError(str(error), error_code=error.error_code) from error
 
 
 def _is_async_stream(result: Any) -> bool:

@@ -19,7 +19,7 @@ def to_frame(value: Any, columns: Sequence[str] | None = None) -> pd.DataFrame:
     elif not isinstance(value, list):
         raise ValueError("a table is a list of row objects, or an object of column lists")
     elif all(isinstance(row, dict) for row in value):
-        _check_records(value, columns)
+        check_records(value, columns)
     elif any(isinstance(row, dict | list) for row in value):
         widths = {len(row) if isinstance(row, list) else -1 for row in value}
         if len(widths) > 1 or -1 in widths:
@@ -30,7 +30,7 @@ def to_frame(value: Any, columns: Sequence[str] | None = None) -> pd.DataFrame:
         raise ValueError(f"not a table: {error}") from None
 
 
-def _check_records(rows: list[dict[Any, Any]], columns: Sequence[str] | None) -> None:
+def check_records(rows: list[dict[Any, Any]], columns: Sequence[str] | None) -> None:
     names = set(chain.from_iterable(rows))
     if rows:
         _require(columns, names)

@@ -12,6 +12,7 @@ from corkserve.io import JSON
 from tests.support.gate import Gate
 from tests.support.serving import serve_source
 
+HIDDEN = "The server could not answer this request. Its log has the cause."
 SOURCE = """
     import os
     import numpy as np
@@ -172,9 +173,9 @@ def test_hooks_contexts_mounts_and_embedded_runners(server):
         ("input", 400, "BentoService error handling API request: no good"),
         ("denied", 403, ""),
         ("busy", 503, ""),
-        ("runner", 500, ""),
+        ("runner", 500, HIDDEN),
         ("returns nothing", 500, ""),
-        ("bug", 500, "The server could not answer this request. Its log has the cause."),
+        ("bug", 500, HIDDEN),
     ],
 )
 def test_an_error_is_a_bare_string_that_keeps_secrets(server, how, status, body):
