@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks import load, peers, wire
+from benchmarks import peers, wire
+from corkserve.tuning import load
 
 APPS = Path(__file__).with_name("apps")
 NAMES = {
@@ -87,6 +88,7 @@ class Server:
         python = peers.python_of(self.setup.server)
         ports = _free_ports()
         self.port = ports[0]
+        self.address = load.Address("127.0.0.1", self.port)
         self._folder = Path(tempfile.mkdtemp(prefix="benchmark-"))
         # Whatever the server leaves behind is then in one folder.
         homes = dict.fromkeys(["TMPDIR", "BENTOML_HOME"], str(self._folder))
@@ -114,7 +116,7 @@ class Server:
         probe = self.probe()
         give_up = time.monotonic() + timeout_s
         while self._root.poll() is None and time.monotonic() < give_up:
-            (call,) = load.closed_loop(self.port, [probe], callers=1, patience_s=timeout_s)
+            (call,) = load.closed_loop(self.address, [probe], callers=1, patience_s=timeout_s)
             if call.status == 200:
                 return
             time.sleep(0.01)
@@ -126,7 +128,7 @@ class Server:
         return self.request(np.zeros(IMAGE_SHAPE, np.float32) if is_tensor else "hello")
 
     def request(self, row: wire.Input) -> bytes:
-        return wire.encode(self.setup.server, row).to_bytes()
+        return wire.encode(self.setup.server, row).to_bytes(self.address)
 
     def answer(self, call: load.Call) -> Any:
         """What a call was told, or None if it was refused, failed or got no reply."""
@@ -203,7 +205,7 @@ class Fleet:
         server.start()
         self._servers[setup] = server
         # BentoML spends about twenty batches on training its dispatcher.
-        load.closed_loop(server.port, [server.probe()] * 48, callers=3)
+        load.closed_loop(server.address, [server.probe()] * 48, callers=3)
         _rest(server)
 
 

@@ -3,44 +3,33 @@
 import base64
 import io
 import json
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from corkserve.tuning.load import Payload
+
 Input = str | NDArray[np.float32]
 
 
-@dataclass(frozen=True)
-class Request:
-    path: str
-    body: bytes
-    headers: dict[str, str] = field(default_factory=lambda: {"Content-Type": "application/json"})
-
-    def to_bytes(self) -> bytes:
-        headers = {"Host": "127.0.0.1", "Content-Length": len(self.body), **self.headers}
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        return f"POST {self.path} HTTP/1.1\r\n{lines}\r\n".encode() + self.body
-
-
-def encode(server: str, row: Input) -> Request:
+def encode(server: str, row: Input) -> Payload:
     if server == "mosec":
         body = row.encode() if isinstance(row, str) else row.tobytes()
-        return Request("/inference", body, {"Content-Type": "application/octet-stream"})
+        return Payload("/inference", body, {"Content-Type": "application/octet-stream"})
     if server == "triton":
         return _encode_for_triton(row)
     if server == "litserve":
         text = row if isinstance(row, str) else base64.b64encode(row.tobytes()).decode()
-        return Request("/predict", _json({"row": text}))
+        return Payload("/predict", _json({"row": text}))
     if isinstance(row, str):
-        return Request("/predict", _json({"rows": [row]}))
+        return Payload("/predict", _json({"rows": [row]}))
     if server == "bentoml":  # It takes an array from a client only as JSON.
-        return Request("/predict", _json({"rows": [row.tolist()]}))
+        return Payload("/predict", _json({"rows": [row.tolist()]}))
     file = io.BytesIO()
     np.save(file, row[np.newaxis])
     headers = {"Content-Type": "application/x-npy", "Accept": "application/json"}
-    return Request("/predict", file.getvalue(), headers)
+    return Payload("/predict", file.getvalue(), headers)
 
 
 def decode(server: str, model: str, body: bytes) -> Any:
@@ -56,16 +45,16 @@ def decode(server: str, model: str, body: bytes) -> Any:
     return answer
 
 
-def _encode_for_triton(row: Input) -> Request:
+def _encode_for_triton(row: Input) -> Payload:
     path = "/v2/models/model/infer"
     if isinstance(row, str):
         tensor = {"name": "rows", "shape": [1, 1], "datatype": "BYTES", "data": [row]}
-        return Request(path, _json({"inputs": [tensor]}))
+        return Payload(path, _json({"inputs": [tensor]}))
     binary = {"parameters": {"binary_data_size": row.nbytes}}
     head = _json(
         {"inputs": [{"name": "rows", "shape": [1, *row.shape], "datatype": "FP32", **binary}]}
     )
-    return Request(path, head + row.tobytes(), {"Inference-Header-Content-Length": str(len(head))})
+    return Payload(path, head + row.tobytes(), {"Inference-Header-Content-Length": str(len(head))})
 
 
 def _json(value: object) -> bytes:

@@ -6,12 +6,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.wire import Request
+from corkserve.tuning.load import Payload
 
 _SCRIPT = Path(__file__).with_name("wrk.lua")
 
 
-def run(port: int, request: Request, *, connections: int, seconds: int) -> dict[str, float]:
+def run(port: int, request: Payload, *, connections: int, seconds: int) -> dict[str, float]:
     """Successful requests a second and the median latency. Failures count only as `errors`."""
     if not shutil.which("wrk"):
         raise SystemExit("The benchmarks need wrk. On Debian or Ubuntu: apt-get install wrk")

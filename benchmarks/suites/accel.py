@@ -8,9 +8,9 @@ import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks import load
 from benchmarks.rows import Extra, Figures, Row, Trial, WrongAnswer
 from benchmarks.servers import Server, Settings
+from corkserve.tuning import load
 
 TARGET_MS = 150
 CAPACITY = 32 / (0.020 + 32 * 0.001)
@@ -61,7 +61,7 @@ def _callers(trial: Trial, *, callers: int) -> Figures:
     seconds = 0.8 if trial.brief else 2
     with trial.fleet.awake(trial.setup) as server:
         requests = (server.request(str(i)) for i in itertools.count())
-        calls = load.closed_loop(server.port, requests, callers=callers, seconds=0.3 + seconds)
+        calls = load.closed_loop(server.address, requests, callers=callers, seconds=0.3 + seconds)
     measured = [(str(i), call) for i, call in enumerate(calls) if call.due_s >= 0.3]
     answered = answers(server, measured)
     # Little's law. Counting answers in a window this short would be out by up to a batch.
@@ -81,7 +81,7 @@ def _offer(
     schedule = zip(times, map(server.request, texts), strict=True)
     # Enough for every request to take the whole target; more are opened if need be.
     connections = 32 + int(len(times) / times[-1] * TARGET_MS / 1000)
-    calls = load.open_loop(server.port, schedule, connections=connections, patience_s=patience_s)
+    calls = load.open_loop(server.address, schedule, connections=connections, patience_s=patience_s)
     return list(zip(texts, calls, strict=True))
 
 

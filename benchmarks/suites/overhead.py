@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
-from benchmarks import load, wire, wrk
+from benchmarks import wire, wrk
 from benchmarks.rows import Extra, Figures, Row, Trial, WrongAnswer
 from benchmarks.servers import IMAGE_SHAPE, Server, Settings
+from corkserve.tuning import load
 
 _CANDIDATES: dict[str, list[Settings]] = {
     "bentoml": [{}],  # Its dispatcher chooses the wait.
@@ -25,7 +26,7 @@ _TENSOR_CANDIDATES: dict[str, list[Settings]] = {
 
 
 @functools.cache
-def _samples(server: str, is_tensor: bool) -> list[tuple[wire.Request, object]]:
+def _samples(server: str, is_tensor: bool) -> list[tuple[load.Payload, object]]:
     """Distinct requests and their right answers."""
     if not is_tensor:
         return [(wire.encode(server, f"hello {i}"), f"hello {i}") for i in range(128)]
@@ -36,11 +37,11 @@ def _samples(server: str, is_tensor: bool) -> list[tuple[wire.Request, object]]:
     return [(wire.encode(server, image), image[:, -1, -1].tolist()) for image in images]
 
 
-def _check(server: Server, callers: int) -> wire.Request:
+def _check(server: Server, callers: int) -> load.Payload:
     """wrk reads only statuses, so first check answers, at the same concurrency."""
     samples = _samples(server.setup.server, server.setup.model == "tensor")
-    requests = [request.to_bytes() for request, _ in samples]
-    calls = load.closed_loop(server.port, requests, callers=callers)
+    requests = [request.to_bytes(server.address) for request, _ in samples]
+    calls = load.closed_loop(server.address, requests, callers=callers)
     for call, (_, expected) in zip(calls, samples, strict=True):
         if server.answer(call) != expected:
             raise WrongAnswer(f"{server.setup}: {call.status} {call.body[:200]!r}, not {expected}")

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import load, peers
+from benchmarks import peers
 from benchmarks.rows import Extra, Figures, Row, Trial, WrongAnswer
 from benchmarks.servers import APPS, Setup
+from corkserve.tuning import load
 
 TEXTS = 320
 _WARM_UP_TEXTS = 64
@@ -72,8 +73,8 @@ def _embed_all(trial: Trial) -> Figures:
     with trial.fleet.awake(trial.setup) as server:
         if trial.seed == 0:
             warm_up = map(server.request, texts(_WARM_UP_TEXTS, seed=1))
-            load.closed_loop(server.port, warm_up, callers=_CALLERS)
-        calls = load.closed_loop(server.port, map(server.request, rows), callers=_CALLERS)
+            load.closed_loop(server.address, warm_up, callers=_CALLERS)
+        calls = load.closed_loop(server.address, map(server.request, rows), callers=_CALLERS)
     for call, expected in zip(calls, _right_answers(count), strict=True):
         answer = server.answer(call)
         if answer is None or not np.allclose(answer, expected, atol=1e-4):

@@ -3,10 +3,10 @@
 import pytest
 
 from benchmarks import report, rows, tables
-from benchmarks.load import Call
 from benchmarks.servers import Server, Setup
 from benchmarks.stored import Results
 from benchmarks.suites import SUITES, accel
+from corkserve.tuning.load import Call
 
 
 def entrant(figure, *values, **more):
