@@ -83,9 +83,7 @@ def with_lengths(self, x: np.ndarray, lengths: corkserve.Lengths): ...
 
 def start(folder, method, settings=None, **members):
     service = corkserve.service(**settings or {})(type("Model", (), {"f": method, **members}))
-    application = service.__corkserve__.application()
-    application.check_routes()
-    return lay_out(application, {}, folder).deployment
+    return lay_out(service.__corkserve__.application(), {}, folder).deployment
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,85 @@
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import corkserve
+from corkserve.cli import main
+from corkserve.cli.serve import serve as command
+from tests.support.serving import ROOT, Server, serve_source
+
+SOURCE = """
+import corkserve
+
+@corkserve.service
+class Greeter:
+    @corkserve.api(batchable=True, max_batch_size={most})
+    def greet(self, names: list[str]) -> list[str]:
+        return ["{word} " + name for name in names]
+"""
+
+
+def source(word="hello", most=8):
+    return SOURCE.format(word=word, most=most)
+
+
+def test_version():
+    arguments = [sys.executable, "-m", "corkserve", "--version"]
+    assert subprocess.check_output(arguments, text=True) == f"corkserve {corkserve.__version__}\n"
+
+
+def test_the_manual_lists_exactly_the_flags_that_exist():
+    rows = re.findall(r"^\| (`-.*?) \|", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
+    listed = set(re.findall(r"`(-[\w-]+)", " ".join(rows)))
+    flags = {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
+    assert listed == flags - {"target"}
+
+
+def test_development_refuses_any_host_but_loopback(tmp_path):
+    arguments = ["serve", "--development", "--host", "0.0.0.0", "--working-dir", str(tmp_path)]
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 2
+    assert "loopback only" in result.output
+
+
+def test_development_beats_the_configured_host(tmp_path):
+    (tmp_path / "service.py").write_text(source())
+    env = {"BENTOML_CONFIG_OPTIONS": "api_server.http.host=127.0.0.2"}
+    with contextlib.closing(Server(".", tmp_path, "--development", env=env, host=None)) as server:
+        server.wait_until_serving()
+        assert server.url.startswith("http://127.0.0.1:")
+        assert server.post("/greet", {"names": ["you"]}).json() == ["hello you"]
+
+
+def test_reload_follows_edits_and_outlives_a_broken_one(tmp_path):
+    with serve_source(source(), tmp_path, "--reload") as server:
+        (tmp_path / "service.py").write_text("def broken(:")
+        server.wait_for_log(r"(?s)SyntaxError.*Waiting for a change")
+        (tmp_path / "service.py").write_text(source("howdy"))
+        server.wait_until_serving(2)
+        assert server.post("/greet", {"names": ["you"]}).json() == ["howdy you"]
+        assert server.stop() == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "said"),
+    [
+        (source(most=0), [], "max_batch_size"),
+        (source(), ["--api-workers", "0"], "--api-workers"),
+        (source(), ["--port", "{taken}"], "is in use"),
+        ("", ["--reload", "--working-dir", "{empty}"], "no file"),
+    ],
+)
+def test_a_wrong_start_is_one_sentence_and_a_failure(tmp_path, text, flags, said):
+    (tmp_path / "empty").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        values = {"taken": taken.getsockname()[1], "empty": tmp_path / "empty"}
+        flags = [flag.format(**values) for flag in flags]
+        with serve_source(text, tmp_path, *flags, wait=False) as server:
+            assert server.wait_for_exit() == 1
+    assert said in server.log
+    assert "Traceback" not in server.log
