@@ -1,11 +1,11 @@
-"""All that there is to serve: the runners, and the HTTP routes that lead to the first of them."""
+"""All that there is to serve: the runners, and the HTTP routes and models that lead to them."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from corkserve.configuration.declared import Declared
 from corkserve.exceptions import ConfigurationError
@@ -13,6 +13,9 @@ from corkserve.framework.codecs.base import Codec
 from corkserve.framework.web import Middleware, Mount
 from corkserve.observability.meters import SERVICE_NAMESPACE
 from corkserve.runners.description import RunnerDescription, callers_first
+
+if TYPE_CHECKING:
+    from corkserve.framework.v2.model import Model
 
 _BUILT_IN_PATHS = ("/livez", "/healthz", "/readyz", "/metrics", "/docs.json", "/schema.json")
 
@@ -45,9 +48,18 @@ class Application:
     # Paths that BentoML would serve, and what their callers are told here, with a 501.
     unsupported_paths: Mapping[str, str] = field(default_factory=dict)
 
+    # Served under /v2/models. With none, the methods of `routes` are, once a caller asks.
+    models: Sequence[Model] = ()
+    peers: Sequence[RunnerDescription] = ()  # Runners beside the entry, which `models` name.
+    name: str | None = None  # Of the whole, where that is not the entry's.
+
+    @property
+    def shown_name(self) -> str:
+        return self.name or self.entry.shown_name or self.entry.name
+
     def check_routes(self) -> None:
         """Not on creation: the routes of a service that only others call are never served."""
-        if not (self.routes or self.mounts):
+        if not (self.routes or self.mounts or self.models):
             raise ConfigurationError(
                 f"{self.entry.name} has nothing to serve. Give it an API method, or mount an app."
             )
@@ -83,7 +95,7 @@ class Application:
 
     @property
     def runners(self) -> list[RunnerDescription]:
-        return callers_first(self.entry)
+        return [runner for top in (self.entry, *self.peers) for runner in callers_first(top)]
 
     def declared(self) -> list[Declared]:
         return [

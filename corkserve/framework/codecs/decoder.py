@@ -82,7 +82,11 @@ class Decoder:
             value = self._read(body, kind, content_type, headers)
         except ValueError as error:
             raise InvalidBody.unreadable(_FORMAT_NAMES.get(kind, "json"), error) from None
-        validator = self._validator if len(body) < _SMALL_BODY_BYTES else self._impatient_validator
+        return self.check(value, len(body) < _SMALL_BODY_BYTES)
+
+    def check(self, value: Any, is_small: bool = False) -> dict[str, Any]:
+        """The arguments, from a body that has been read."""
+        validator = self._validator if is_small else self._impatient_validator
         context = PixelBudget(self._limits.max_image_pixels) if self._has_images else None
         try:
             if type(value) is _UnparsedJson:
@@ -91,8 +95,8 @@ class Decoder:
                 value = validator.validate_python(value, context=context)
         except ValidationError as error:
             raise InvalidBody.from_pydantic(error) from None
-        if root:
-            return {root.name: value}
+        if self._root:
+            return {self._root.name: value}
         return dict(value) if self._has_spec else value
 
     def _read(self, body: Body, kind: bytes, content_type: bytes, headers: Headers) -> Any:

@@ -106,6 +106,11 @@ class Encoder:
         data = self._write_text(value) if is_raw or self.is_text else self._write_json(value)
         return self._exact_type or media.EVENT_STREAM, data
 
+    def to_values(self, result: Any) -> Any:
+        """The checked result, with its models as dicts and its tensors as they are."""
+        value = self._check(result)
+        return value if is_tensor(value) else self._serializer.to_python(value, warnings=False)
+
     def _as_file(self, result: Any) -> Response | None:
         if isinstance(result, FileContents):
             return file_response(result, self.content_type)

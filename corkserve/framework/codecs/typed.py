@@ -43,6 +43,9 @@ class TypedCodec:
         self.decode = self._decoder.decode
         self.encode = self._encoder.encode
         self.encode_chunk = self._encoder.encode_chunk
+        # For a dialect that reads and writes bodies by itself.
+        self.check_arguments = self._decoder.check
+        self.check_result = self._encoder.to_values
 
     def encode_error(self, error: BaseException) -> Response:
         return error_response(error)

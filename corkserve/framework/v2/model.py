@@ -42,7 +42,7 @@ class Model:
     is_strict: bool = True
     # These three run in the API server, for each request.
     to_arguments: Callable[[dict[str, Tensor], InferRequest], dict[str, Any]] = _as_arrays
-    to_outputs: Callable[[Any], Mapping[str, Any]] | None = None  # To arrays, lists or `Tensor`s.
+    to_outputs: Callable[[Any], Mapping[str, Any]] | None = None  # To arrays or `Tensor`s.
     # Gives a call the request's `priority` and `timeout` (microseconds), each 0 if it has none.
     # Without it, they mean what the X-Priority and X-Deadline-Ms headers do.
     schedule: Callable[[Call, int, int], None] | None = None

@@ -1,0 +1,210 @@
+"""The codec of one model's infer route: from a request to a call, and from an error to a reply."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from corkserve.exceptions import InvalidArgument
+from corkserve.framework.codecs.base import Body, Headers, Response
+from corkserve.framework.codecs.errors import error_response, shorten
+from corkserve.framework.v2.messages import InferRequest, Input
+from corkserve.framework.v2.model import Model, TensorSpec
+from corkserve.framework.v2.reading import read_binary_tensor, read_json_tensor, read_request
+from corkserve.framework.v2.reply import JSON_LENGTH, Reply
+from corkserve.framework.v2.tensor import ITEM_BYTES, Tensor
+from corkserve.runners.pool.call import Call
+
+_NO_BYTES = memoryview(b"")
+_LAST_PRIORITY = 2**31
+
+
+class InferCodec:
+    def __init__(self, model: Model) -> None:
+        self.plainness = model.plainness
+        self._model = model
+        self._specs = {spec.name: spec for spec in model.inputs}
+        self._required = {spec.name for spec in model.inputs if not spec.is_optional}
+        self._outputs = {spec.name: spec for spec in model.outputs}
+        self._is_strict = model.is_strict
+        self._counts_rows = model.is_strict and model.max_batch_size > 0
+        self._fitting_shapes: dict[str, list[int]] = {}  # Each input's last, which mostly recurs.
+        self._json_reply = Reply(model, self._outputs, is_binary=False)
+        self._binary_reply = Reply(model, self._outputs, is_binary=True)
+
+    def read_call(self, body: Body, headers: Headers, call: Call) -> tuple[dict[str, Any], Reply]:
+        model = self._model
+        request, rest = self._split(body, headers.get(JSON_LENGTH))
+        inputs = self._read_inputs(request, rest) if request.inputs else self._read_raw(rest)
+        if not self._required <= inputs.keys():
+            missing = ", ".join(sorted(self._required - inputs.keys()))
+            raise InvalidArgument(f"The request lacks inputs that {model.name} needs: {missing}.")
+        if self._counts_rows:
+            self._check_rows(inputs)
+
+        reply, priority, timeout_us = self._json_reply, 0, 0
+        if parameters := request.parameters:
+            is_binary = parameters.get("binary_data_output", False)
+            if type(is_binary) is not bool:
+                raise InvalidArgument("The parameter binary_data_output must be true or false.")
+            reply = self._binary_reply if is_binary else reply
+            if "priority" in parameters or "timeout" in parameters:
+                priority = min(_unsigned(parameters, "priority"), _LAST_PRIORITY)
+                timeout_us = _unsigned(parameters, "timeout")
+        if request.id or request.outputs:
+            self._check_outputs(request)
+            reply = Reply(model, self._outputs, reply.is_binary, request.id, request.outputs)
+        if model.schedule is not None:
+            model.schedule(call, priority, timeout_us)
+        elif priority or timeout_us:
+            call.priority = priority or call.priority
+            call.deadline_s = min(call.deadline_s, call.arrived_s + (timeout_us or math.inf) / 1e6)
+        return model.to_arguments(inputs, request), reply
+
+    def encode_error(self, error: BaseException) -> Response:
+        """Clients show one line of text, so that line takes in what validation found."""
+        status, content_type, body, headers = error_response(error)
+        content = json.loads(body)
+        content = content[0] if isinstance(content, list) else content
+        if faults := content.pop("detail", None):
+            content["error"] += ": " + "; ".join(
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults
+            )
+        return status, content_type, json.dumps(content).encode(), headers
+
+    def _split(self, body: Body, json_length: bytes | None) -> tuple[InferRequest, memoryview]:
+        text: Body | memoryview = body
+        rest = _NO_BYTES
+        if json_length is not None:
+            digits = json_length.strip()
+            if not (digits.isdigit() and len(digits) < 20) or (size := int(digits)) > len(body):
+                raise InvalidArgument(
+                    "Inference-Header-Content-Length must be the size in bytes of the JSON that "
+                    f"starts the body, which is {len(body)} bytes in all."
+                )
+            whole = memoryview(body)
+            text, rest = whole[:size], whole[size:]
+            if not size:
+                return InferRequest([], parameters={"binary_data_output": True}), rest
+        try:
+            request = read_request(text)
+        except ValueError as error:
+            raise InvalidArgument(f"The body is not an inference request: {error}.") from None
+        if rest and not request.inputs:
+            raise _left_over(len(rest))
+        return request, rest
+
+    def _read_inputs(self, request: InferRequest, rest: memoryview) -> dict[str, Tensor]:
+        inputs: dict[str, Tensor] = {}
+        end = 0
+        for given in request.inputs:
+            name, parameters = given.name, given.parameters
+            try:
+                spec = self._specs.get(name)
+                if spec is None:
+                    raise ValueError(f"the model's inputs are {', '.join(self._specs) or 'none'}")
+                if name in inputs:
+                    raise ValueError("it is given twice")
+                if self._is_strict and (
+                    given.datatype != spec.datatype or given.shape != self._fitting_shapes.get(name)
+                ):
+                    self._check_input(given, spec)
+                if parameters is not None and (size := parameters.binary_data_size) is not None:
+                    start, end = end, end + size
+                    if given.data:
+                        raise ValueError("it has both data and a binary_data_size")
+                    if end > len(rest):
+                        raise ValueError(
+                            f"its binary_data_size is {size}, but only {len(rest) - start} bytes "
+                            "are left after the JSON (Inference-Header-Content-Length)"
+                        )
+                    tensor = read_binary_tensor(given.datatype, given.shape, rest[start:end])
+                elif parameters is not None and parameters.shared_memory_region is not None:
+                    raise ValueError("shared memory is not supported, so send it in the body")
+                else:
+                    tensor = read_json_tensor(given)
+                    if self._is_strict and tensor.datatype != "BYTES":
+                        tensor.data = tensor.to_buffer()
+            except ValueError as error:
+                raise bad_input(name, error) from None
+            inputs[name] = tensor
+        if end != len(rest):
+            raise _left_over(len(rest) - end)
+        return inputs
+
+    def _read_raw(self, data: memoryview) -> dict[str, Tensor]:
+        """A body with no JSON is one row of the model's only input."""
+        if not data:
+            return {}
+        specs = self._model.inputs
+        rows = [1] if self._model.max_batch_size else []
+        dims = specs[0].shape[len(rows) :] if len(specs) == 1 else None
+        if dims is None or dims.count(-1) > 1 or (specs[0].datatype == "BYTES" and _fixed(dims) > 1):
+            raise InvalidArgument(
+                "A raw request (Inference-Header-Content-Length: 0) needs a model with one input, "
+                "which is one string or has at most one variable dimension."
+            )
+        name, datatype = specs[0].name, specs[0].datatype
+        if datatype == "BYTES":
+            return {name: Tensor(datatype, rows + [1] * len(dims), [data.tobytes()])}
+        free = len(data) // (ITEM_BYTES[datatype] * _fixed(dims) or 1)
+        shape = rows + [free if size < 0 else size for size in dims]
+        try:
+            return {name: read_binary_tensor(datatype, shape, data)}
+        except ValueError as error:
+            raise bad_input(name, error) from None
+
+    def _check_input(self, given: Input, spec: TensorSpec) -> None:
+        if given.datatype != spec.datatype:
+            sent = shorten(given.datatype, 20)
+            raise ValueError(f"its datatype is {sent}, but the model takes {spec.datatype}")
+        check_shape(given.shape, spec.shape)
+        self._fitting_shapes[spec.name] = given.shape.copy()
+
+    def _check_rows(self, inputs: dict[str, Tensor]) -> None:
+        rows = {tensor.shape[0] for tensor in inputs.values()}
+        if len(rows) != 1 or 0 in rows:
+            counts = {name: tensor.shape[0] for name, tensor in inputs.items()}
+            raise InvalidArgument(
+                f"The first dimension of each input of {self._model.name} is the batch size. "
+                f"They must be equal and above 0, but are {counts}."
+            )
+
+    def _check_outputs(self, request: InferRequest) -> None:
+        names = set()
+        for wanted in request.outputs or ():
+            if self._is_strict and wanted.name not in self._outputs:
+                problem = f"the model's outputs are {', '.join(self._outputs)}"
+            elif wanted.name in names:
+                problem = "it is asked for twice"
+            elif wanted.parameters and wanted.parameters.shared_memory_region is not None:
+                problem = "shared memory is not supported"
+            else:
+                names.add(wanted.name)
+                continue
+            raise InvalidArgument(f"Output {shorten(wanted.name, 100)!r} cannot be sent: {problem}.")
+
+
+def check_shape(shape: list[int], wanted: tuple[int, ...]) -> None:
+    if len(shape) != len(wanted) or any(w not in (-1, s) for w, s in zip(wanted, shape, strict=True)):
+        raise ValueError(f"its shape is {shape}, but the model takes {list(wanted)}")
+
+
+def bad_input(name: str, error: ValueError) -> InvalidArgument:
+    return InvalidArgument(f"Input {shorten(name, 100)!r} cannot be used: {error}.")
+
+
+def _fixed(dims: tuple[int, ...]) -> int:
+    return abs(math.prod(dims))
+
+
+def _unsigned(parameters: dict[str, Any], key: str) -> int:
+    value = parameters.get(key, 0)
+    if type(value) is not int or not 0 <= value < 2**64:
+        raise InvalidArgument(f"The parameter {key} must be an unsigned 64-bit integer.")
+    return value
+
+
+def _left_over(size: int) -> InvalidArgument:
+    return InvalidArgument(f"The body ends with {size} bytes that no binary_data_size accounts for.")

@@ -1,0 +1,129 @@
+"""A model's result as the reply that one request asked for."""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from corkserve.exceptions import InternalServerError, InvalidArgument
+from corkserve.framework.codecs.base import Headers, Response
+from corkserve.framework.codecs.errors import shorten
+from corkserve.framework.codecs.media import BINARY, JSON
+from corkserve.framework.v2.messages import OutputParameters, RequestedOutput
+from corkserve.framework.v2.model import Model, TensorSpec
+from corkserve.framework.v2.tensor import Tensor
+
+JSON_LENGTH = b"inference-header-content-length"
+
+_encode = msgspec.json.Encoder().encode
+# Only a client that names one coding wants it. HTTP libraries list several by default, and
+# compressing tensors for all of those would cost more time than it saves.
+_WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
+
+
+class Reply:
+    __slots__ = ("_id", "_model", "_specs", "_wanted", "is_binary")
+
+    def __init__(
+        self,
+        model: Model,
+        specs: Mapping[str, TensorSpec],
+        is_binary: bool,
+        request_id: str | None = None,
+        wanted: Sequence[RequestedOutput] | None = None,
+    ) -> None:
+        self.is_binary = is_binary  # Unless an output says otherwise.
+        self._model = model
+        self._specs = specs
+        self._id = request_id
+        self._wanted = {each.name: each.parameters for each in wanted} if wanted else None
+
+    def encode(self, result: Any, headers: Headers) -> Response:
+        model, wanted = self._model, self._wanted
+        values = result if model.to_outputs is None else model.to_outputs(result)
+        outputs, buffers = [], []
+        for name in wanted or values:
+            if model.is_strict and name not in self._specs:
+                continue
+            options = wanted[name] if wanted else None
+            tensor = self._tensor(name, values, options)
+            output = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
+            is_binary = None if options is None else options.binary_data
+            if self.is_binary if is_binary is None else is_binary:
+                buffers.append(tensor.to_buffer())
+                output["parameters"] = {"binary_data_size": len(buffers[-1])}  # type: ignore[assignment]
+            else:
+                output["data"] = tensor.to_items() if tensor.datatype != "BYTES" else _texts(name, tensor)
+            outputs.append(output)
+        content = {"model_name": model.name, "model_version": model.version, "outputs": outputs}
+        if self._id:
+            content["id"] = self._id
+        body = _encode(content)
+        if b"null" in body:  # Perhaps for NaN or infinity, which Triton's clients read by name.
+            body = json.dumps(content, separators=(",", ":")).encode()
+        content_type, extra = JSON, []
+        if buffers:
+            extra.append((JSON_LENGTH, b"%d" % len(body)))
+            content_type, body = BINARY, b"".join([body, *buffers])
+        if (coding := headers.get(b"accept-encoding")) in _WINDOW_BITS:
+            compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOW_BITS[coding])
+            body = compressor.compress(body) + compressor.flush()
+            extra.append((b"content-encoding", coding))
+        return 200, content_type, body, extra
+
+    def _tensor(
+        self, name: str, values: Mapping[str, Any], options: OutputParameters | None
+    ) -> Tensor:
+        model, value = self._model, values.get(name)
+        if value is None:
+            kind = InternalServerError if model.is_strict else InvalidArgument
+            raise kind(f"{model.name} gave no output {shorten(name, 100)!r}, only {list(values)}.")
+        datatype = self._specs[name].datatype if model.is_strict else None
+        try:
+            if type(value) in (list, tuple):  # A `Tensor` that crossed the link as MessagePack.
+                value = Tensor(*value)
+            if type(value) is not Tensor:
+                value = Tensor.of(value, datatype)
+            elif datatype is not None and value.datatype != datatype:
+                value = Tensor.of(value.to_array(), datatype)
+        except ValueError as error:
+            raise InternalServerError(f"Output {name!r} of {model.name} is wrong: {error}.") from None
+        if options is not None and options.classification:
+            labels = self._specs[name].labels if name in self._specs else ()
+            return _classify(name, value, options.classification, labels, model.max_batch_size > 0)
+        return value  # type: ignore[no-any-return]
+
+
+def _texts(name: str, tensor: Tensor) -> list[str]:
+    try:
+        return tensor.to_texts()
+    except ValueError as error:
+        raise InvalidArgument(
+            f"Output {name!r} cannot be sent as JSON: {error}. Ask for it as binary_data."
+        ) from None
+
+
+def _classify(name: str, tensor: Tensor, count: int, labels: Sequence[str], has_rows: bool) -> Tensor:
+    """The `count` highest scores of each row, as "score:index" or "score:index:label"."""
+    import numpy as np
+
+    if tensor.datatype in ("BYTES", "BOOL"):
+        raise InvalidArgument(f"Output {name!r} is {tensor.datatype}; classification needs scores.")
+    rows = tensor.shape[:1] if has_rows else []
+    size = math.prod(tensor.shape[len(rows) :])
+    scores = tensor.to_array().reshape(math.prod(rows), size)
+    is_float = scores.dtype.kind == "f"
+    # Both reverse the order without overflow, and leave NaN last.
+    best = np.argsort(-scores if is_float else ~scores, axis=1, kind="stable")[:, :count]
+    items = [
+        f"{row[index]:{'f' if is_float else 'd'}}:{index}"
+        + (f":{labels[index]}" if index < len(labels) and labels[index] else "")
+        for row, indices in zip(scores, best.tolist(), strict=True)
+        for index in indices
+    ]
+    return Tensor("BYTES", [*rows, best.shape[1]], items)
