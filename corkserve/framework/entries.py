@@ -27,7 +27,9 @@ def plan(
 def serve_http(target: Target, arguments: bytes, control: Control) -> None:
     from corkserve.framework.server.main import run_api_server
     from corkserve.framework.targets import load_target
+    from corkserve.runners.processes.child import keep_freed_memory
 
+    keep_freed_memory()
     application = load_target(*target)
     index, deployment = pickle.loads(arguments)
     run_api_server(application, index, deployment, control)

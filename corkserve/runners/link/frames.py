@@ -1,8 +1,8 @@
 """One end of a link: messages in, messages out, over any stream socket.
 
-A frame is an 8-byte little-endian word, then that many bytes. If the word's top bit is set, they
-are a raw buffer for a message that follows. Otherwise they are a msgpack list of messages: all that
-were sent in one turn of the event loop, so a batch of replies costs one write.
+A frame is an 8-byte little-endian word, then its body. The word's top byte is the frame's kind, and
+the rest is its length. Most are a msgpack list of messages: all that were sent in one turn of the
+event loop, so a batch of replies costs one write. The others bring a later message's raw buffers.
 """
 
 from __future__ import annotations
@@ -18,9 +18,18 @@ import msgspec
 
 from corkserve.runners.link.messages import Message
 from corkserve.runners.link.payload import Buffer
+from corkserve.runners.link.ring import Ring, map_ring
 
 _WORD = struct.Struct("<Q")
-_IS_RAW = 1 << 63
+_KIND_SHIFT = 56
+_LENGTH_MASK = (1 << _KIND_SHIFT) - 1
+_MESSAGES = 0
+_BUFFER = 1
+_RING_OFFER = 2  # A ring's address. It is used once the other end has freed anything, even nothing.
+_RING_BUFFER = 3  # Two words: a buffer's start in the ring, and its length.
+_RING_FREED = 4  # A word: how many buffers have been copied out.
+_PLACE = struct.Struct("<QQ")
+_RING_MIN_BYTES = 64 * 1024
 _READ_BYTES = 64 * 1024
 # Room for a few images, so that a tensor crosses in one write and not in turns with the reader.
 _SOCKET_BUFFER_BYTES = 4 * 1024 * 1024
@@ -38,9 +47,13 @@ class Link(asyncio.BufferedProtocol):
         self._inbox_bytes = 0
         # A frame that is read straight into memory of its own, and what is still missing of it.
         self._large = bytearray()
-        self._large_is_raw = False
+        self._large_kind = _MESSAGES
         self._missing: memoryview | None = None
         self._buffers: list[Buffer] = []
+        self._is_local = self._may_offer_ring = False
+        self._own_ring: Ring | None = None
+        self._their_ring: memoryview | None = None
+        self._copied_out = 0
 
     def on_messages(self, messages: list[Message]) -> None:
         raise NotImplementedError
@@ -64,17 +77,18 @@ class Link(asyncio.BufferedProtocol):
             return
         self._outbox.append(message)
         if buffers:
-            for buffer in buffers:
-                self._transport.writelines((_WORD.pack(len(buffer) | _IS_RAW), buffer))
-            self.flush()
+            self.flush([part for buffer in buffers for part in self._carry(buffer)])
         elif len(self._outbox) == 1:
             self._loop.call_soon(self.flush)
 
-    def flush(self) -> None:
+    def flush(self, before: Sequence[Buffer] = ()) -> None:
         messages, self._outbox = self._outbox, []
         if messages and self._transport is not None and not self._transport.is_closing():
             body = _encode(messages)
-            self._transport.writelines((_WORD.pack(len(body)), body))
+            if self._copied_out:
+                before = (*_frame(_RING_FREED, _WORD.pack(self._copied_out)), *before)
+                self._copied_out = 0
+            self._transport.writelines((*before, _WORD.pack(len(body)), body))
 
     def close(self) -> None:
         if self._transport is not None:
@@ -83,13 +97,15 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        own_socket = transport.get_extra_info("socket")
+        self._is_local = self._may_offer_ring = own_socket.family == socket.AF_UNIX
         with contextlib.suppress(OSError):  # Some systems refuse a size that others would cap.
-            transport.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES
-            )
+            own_socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
+        if self._own_ring is not None:
+            self._own_ring.close()
+        self._transport = self._own_ring = self._their_ring = None
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._inbox[self._inbox_bytes :] if self._missing is None else self._missing
@@ -101,28 +117,61 @@ class Link(asyncio.BufferedProtocol):
             self._missing = self._missing[nbytes:]
         else:
             frame, self._large, self._missing = self._large, bytearray(), None
-            if self._large_is_raw:
-                self._buffers.append(frame)
-            else:
-                self.on_messages(_decode(frame))
+            self._on_frame(self._large_kind, frame)
+
+    def _carry(self, buffer: Buffer) -> Sequence[Buffer]:
+        """The frames that bring one buffer to the other end."""
+        if len(buffer) >= _RING_MIN_BYTES:
+            ring = self._own_ring
+            if ring is not None and ring.is_mapped and (start := ring.put(buffer)) is not None:
+                return _frame(_RING_BUFFER, _PLACE.pack(start, len(buffer)))
+            if self._may_offer_ring:
+                self._may_offer_ring = False
+                with contextlib.suppress(OSError, AttributeError):
+                    self._own_ring = Ring()
+                    return *_frame(_RING_OFFER, self._own_ring.address()), *_frame(_BUFFER, buffer)
+        return _frame(_BUFFER, buffer)
 
     def _read_frames(self, end: int) -> None:
         inbox, start = self._inbox, 0
         while end - start >= _WORD.size:
             (word,) = _WORD.unpack_from(inbox, start)
             start += _WORD.size
-            size, is_raw = word & ~_IS_RAW, word >= _IS_RAW
+            size, kind = word & _LENGTH_MASK, word >> _KIND_SHIFT
             if start + size > end:
-                self._large, self._large_is_raw = bytearray(size), is_raw
+                self._large, self._large_kind = bytearray(size), kind
                 self._large[: end - start] = inbox[start:end]
                 self._missing = memoryview(self._large)[end - start :]
                 start = end
-            elif is_raw:
-                self._buffers.append(bytearray(inbox[start : start + size]))
+            elif kind == _MESSAGES:
+                self.on_messages(_decode(inbox[start : start + size]))
                 start += size
             else:
-                self.on_messages(_decode(inbox[start : start + size]))
+                self._on_frame(kind, bytearray(inbox[start : start + size]))
                 start += size
         self._inbox_bytes = end - start
         if start < end:  # Part of the next frame's word.
             inbox[: end - start] = bytes(inbox[start:end])
+
+    def _on_frame(self, kind: int, frame: bytearray) -> None:
+        if kind == _MESSAGES:
+            self.on_messages(_decode(frame))
+        elif kind == _BUFFER:
+            self._buffers.append(frame)
+        elif kind == _RING_BUFFER and self._their_ring is not None:
+            start, size = _PLACE.unpack(frame)
+            self._buffers.append(bytearray(self._their_ring[start : start + size]))
+            self._copied_out += 1
+        elif kind == _RING_FREED and self._own_ring is not None:
+            self._own_ring.free(*_WORD.unpack(frame))
+        elif kind == _RING_OFFER:
+            if self._is_local and self._transport is not None and not self._transport.is_closing():
+                self._their_ring = map_ring(bytes(frame))
+                if self._their_ring is not None:
+                    self._transport.writelines(_frame(_RING_FREED, _WORD.pack(0)))
+        else:
+            raise ValueError(f"A link was sent a frame of kind {kind}, which it cannot take.")
+
+
+def _frame(kind: int, body: Buffer) -> tuple[Buffer, Buffer]:
+    return _WORD.pack(kind << _KIND_SHIFT | len(body)), body

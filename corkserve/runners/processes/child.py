@@ -22,6 +22,8 @@ from corkserve.observability.logs import configure_logging
 
 READY, FAILED = "ready", "failed"
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 64 * 1024 * 1024
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 
@@ -75,6 +77,16 @@ def die_with_parent() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving each large body's pages back, only to fault them in for the next."""
+    if sys.platform == "linux":
+        import ctypes
+
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
+            mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def describe_failure(error: BaseException) -> str:
