@@ -32,11 +32,13 @@ class Admission:
         self._recovery = recovery
         self._forecast = forecast
         self._concurrency = policy.concurrency
-        default = max(_DEFAULT_QUEUE_SIZE, 4 * policy.max_batch_size)
-        self.bound = default if policy.max_queue_size is None else policy.max_queue_size
         self.exempt: Request | None = None
         self.refusals: list[Refusal] = []
         """Of requests that had been admitted. They leave with the next decision."""
+
+    def change_policy(self, policy: BatchPolicy) -> None:
+        default = max(_DEFAULT_QUEUE_SIZE, 4 * policy.max_batch_size)
+        self.bound = default if policy.max_queue_size is None else policy.max_queue_size
 
     def screen(self, request: Request, now_s: float, ahead_s: float) -> RefusalReason | None:
         """Look closely at a request that may not fit or finish, and say why if it is refused."""

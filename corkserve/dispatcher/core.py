@@ -35,6 +35,7 @@ from corkserve.dispatcher.records import (
 )
 from corkserve.dispatcher.recovery import Recovery
 from corkserve.dispatcher.strategies import Adaptive, build_strategy
+from corkserve.exceptions import ConfigurationError
 
 _LESSONS_BEFORE_SKIPPING = 32
 _BATCHES_PER_LESSON = 16
@@ -49,30 +50,46 @@ class CorkDispatcher:
 
     def __init__(self, policy: BatchPolicy) -> None:
         self.policy = policy
-        self.cost = cost = CostModel(policy.buckets if policy.merge else ())
-        self._strategy = strategy = build_strategy(policy)
+        self.cost = cost = CostModel()
         self._queue = queue = RequestQueue()
         self._recovery = recovery = Recovery(policy)
         self._forecast = forecast = Forecast(policy, cost, queue, recovery)
         self._admission = admission = Admission(policy, cost, queue, recovery, forecast)
-        self._planner = Planner(policy, strategy, cost, queue, recovery, forecast, admission)
-        forecast.plan()
-
-        has_target = policy.merge and policy.max_latency_ms is not None
-        self._target_s = (policy.max_latency_ms or 0) / 1000 if has_target else math.inf
+        self._planner = Planner(policy, cost, queue, recovery, forecast, admission)
         self._transit_s = 0.0
         self._lessons_to_skip = 0
         self._unremarkable_s = 0.0  # a timing that misses by more is never skipped
         self._lone_batches = 0
 
-        self._may_express = not policy.merge or (
-            type(strategy) is Adaptive and not (policy.buckets or policy.max_batch_cost)
-        )
         self._express: list[Piece] = []
         self._express_rows = 0
         self._express_due_s = math.inf
         self._express_limit = 0  # in rows; 0 while it is closed
         self._express_slack_s = 0.0
+        self.change_policy(policy)
+
+    def change_policy(self, policy: BatchPolicy) -> None:
+        """Use new settings from now on. What was learned stays, and so does whatever waits.
+
+        Waiting requests keep their due times. One that may not be split runs whole, even if it is
+        now above `max_batch_size`.
+        """
+        if (policy.merge, policy.concurrency) != (self.policy.merge, self.policy.concurrency):
+            raise ConfigurationError("merge and concurrency cannot change. Restart to set them.")
+        strategy = build_strategy(policy)
+        self.policy, self._strategy = policy, strategy
+        has_target = policy.merge and policy.max_latency_ms is not None
+        self._target_s = (policy.max_latency_ms or 0) / 1000 if has_target else math.inf
+        self._may_express = not policy.merge or (
+            type(strategy) is Adaptive and not (policy.buckets or policy.max_batch_cost)
+        )
+        self._close_express()
+        self._lessons_to_skip = 0
+        self.cost.use_buckets(policy.buckets if policy.merge else ())
+        self._recovery.change_policy(policy)
+        self._admission.change_policy(policy)
+        self._planner.change_policy(policy, strategy)
+        self._forecast.plan()
 
     @property
     def queued(self) -> int:

@@ -78,6 +78,9 @@ class CostModel:
         self._fit_at = 0
         self._surprise: tuple[tuple[int, int], float] | None = None
 
+    def use_buckets(self, buckets: tuple[int, ...]) -> None:
+        self.buckets = self.notable_sizes = buckets
+
     def padded_rows(self, rows: int) -> int:
         """The bucket that `rows` are padded to."""
         buckets = self.buckets

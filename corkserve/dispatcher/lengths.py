@@ -28,8 +28,8 @@ def similar_lengths(
     if split:
         by_row = sorted(lengths)
     else:
-        repeated = ([n] * request.rows for (request, _, _), n in zip(units, lengths, strict=True))
-        by_row = sorted(length for group in repeated for length in group)
+        pairs = zip(units, lengths, strict=True)
+        by_row = sorted(length for (_, start, stop), length in pairs for _ in range(start, stop))
     call_s = max(cost.fixed_s + overhead_s, NOTICEABLE_S)
     shortest, longest = _cheapest_range(by_row, lengths[0], size, cost, call_s, cap)
 
@@ -55,7 +55,7 @@ def _front(lineup: Lineup, window: int, split: bool) -> tuple[list[Piece], list[
         if not request._left:
             continue
         own = request.lengths
-        if request.rows == 1 or not split:
+        if request._left == request.rows and (request.rows == 1 or not split):
             units.append((request, 0, request.rows))
             lengths.append(max(own) if own else 0)
         else:

@@ -23,26 +23,27 @@ class Planner:
     def __init__(
         self,
         policy: BatchPolicy,
-        strategy: Strategy,
         cost: CostModel,
         queue: RequestQueue,
         recovery: Recovery,
         forecast: Forecast,
         admission: Admission,
     ) -> None:
-        self._strategy = strategy
         self._cost = cost
         self._queue = queue
         self._recovery = recovery
         self._forecast = forecast
         self._admission = admission
         self._merge = policy.merge
-        self._composer = Composer(policy, cost, forecast, strategy.rearranges)
         self._turns = Turns(queue, forecast, policy.merge)
         self.arrivals: Arrivals | None = None
         """Kept only while a model call is dear enough to wait for."""
         self.free_since_s = -math.inf
         self.last_group: object = None
+
+    def change_policy(self, policy: BatchPolicy, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._composer = Composer(policy, self._cost, self._forecast, strategy.rearranges)
 
     def next_batch(self, now_s: float) -> Batch | float:
         """The batch to run now, or else when to ask again."""

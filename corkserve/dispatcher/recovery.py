@@ -28,11 +28,21 @@ class Recovery:
         self.retries: deque[list[Piece]] = deque()
         self.is_healing = False
         """Whether the budget or the ceiling has yet to return to full, as successes make them."""
-        self._budget = self._most_budget = float(max(2 * policy.max_batch_size, 32))
+        self._budget = math.inf  # in model calls; capped by the policy
         self._ceiling_before_failure = self.ceiling
         self._patience = _FIRST_PATIENCE
         self._successes = 0
         self._proven = 0  # while a raised ceiling is on trial, the one before it
+
+    def change_policy(self, policy: BatchPolicy) -> None:
+        is_lowered = self.ceiling < self._policy.max_batch_size
+        size = policy.max_batch_size
+        self._policy = policy
+        self.ceiling = self._whole_bucket(min(self.ceiling, size)) if is_lowered else size
+        self._ceiling_before_failure = self.ceiling
+        self._most_budget = max(2 * size, 32)
+        self._budget = min(self._budget, self._most_budget)
+        self.is_healing = True
 
     def waiting(self) -> list[Request]:
         """The requests that have rows to be run again."""
@@ -100,10 +110,10 @@ class Recovery:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         self._proven = 0
         self._successes = 0
-        buckets = self._policy.buckets
-        if buckets:
-            size = max((bucket for bucket in buckets if bucket <= size), default=size)
-        self.ceiling = min(self.ceiling, size)
+        self.ceiling = min(self.ceiling, self._whole_bucket(size))
+
+    def _whole_bucket(self, size: int) -> int:
+        return max((bucket for bucket in self._policy.buckets if bucket <= size), default=size)
 
     def _raise_ceiling(self) -> None:
         if self._proven:  # the last trial went well

@@ -1,11 +1,13 @@
 """Which rows share a batch."""
 
 import weakref
+from dataclasses import replace
 from random import Random
 
 import pytest
 
 from corkserve.dispatcher import DEFAULT_PRIORITY, ReleaseReason
+from corkserve.exceptions import ConfigurationError
 
 
 def requests_of(batch):
@@ -210,3 +212,47 @@ def test_unmerged_requests_run_alone_whole_and_side_by_side(worker):
     assert w.decide() is None
     w.finish(second)
     assert [b.pieces for b in (first, second, w.decide())] == [[(r, 0, r.rows)] for r in requests]
+
+
+def change(w, **settings):
+    w.dispatcher.change_policy(replace(w.dispatcher.policy, **settings))
+
+
+@pytest.mark.parametrize("per_row_s", [1e-6, 1e-3])
+def test_a_live_change_loses_nothing(worker, per_row_s):
+    w = worker(lambda rows, longest: per_row_s * (20 + rows)).train()
+    running = w.occupy()
+    w.submit_many(10)
+    change(w, max_batch_size=4, max_queue_size=2, buckets=(3,))
+    assert w.dispatcher.cost.per_row_s == pytest.approx(per_row_s, rel=0.05)
+    w.finish(running)
+    assert [(batch.rows, batch.padded_rows) for batch in w.drain()] == [(4, 4), (4, 4), (2, 3)]
+    change(w, max_batch_size=64, buckets=())
+    w.submit(64)
+    assert w.sizes() == [64]
+
+
+def test_turning_splitting_off_leaves_no_row_behind_and_runs_none_twice(worker):
+    w = trained_on_lengths(worker, padded_model_s)
+    w.submit(4, lengths=[5, 500, 7, 480])
+    w.finish(w.decide())
+    w.submit(9, lengths=[30] * 9)
+    change(w, max_batch_size=4, split_requests=False)
+    assert [lengths_of(batch) for batch in w.drain()] == [[480, 500], [30] * 9]
+
+
+@pytest.mark.parametrize("settings", [{"strategy": "fastest"}, {"merge": False}])
+def test_a_bad_change_changes_nothing(worker, settings):
+    w = worker()
+    with pytest.raises(ConfigurationError):
+        change(w, max_batch_size=4, **settings)
+    w.submit(32)
+    assert w.sizes() == [32]
+
+
+def test_a_ceiling_lowered_for_memory_outlasts_a_change(worker):
+    w = worker()
+    w.submit(32)
+    w.drain(lambda batch: MemoryError if batch.rows > 10 else None)
+    change(w, max_batch_size=64)
+    assert w.dispatcher.batch_ceiling == 8
