@@ -4,6 +4,7 @@ import json
 import socket
 from pathlib import Path
 
+import pydantic
 import pytest
 from starlette.testclient import TestClient
 
@@ -42,7 +43,9 @@ class Model:
 
     @corkserve.api
     def fail(self, status: int) -> None:
-        raise CorkserveException("the model's words", error_code=status) if status else KeyError("x")
+        if status:
+            raise CorkserveException("the model's words", error_code=status)
+        raise KeyError("x")
 
     @corkserve.api
     async def urgency(self) -> list[float]:
@@ -112,6 +115,10 @@ class Front:
     @corkserve.api
     def shout(self, file: Path) -> Path:
         return self.model.shout(file)
+
+    @corkserve.api
+    def item(self, size: int, /) -> Item:
+        return Item(size=size)
 
     @corkserve.api
     def impatient(self, tag: str) -> str:
@@ -300,6 +307,9 @@ def test_a_url_dependency_without_a_class(server):
 
 
 def test_a_url_dependency_with_a_class_starts_nothing(server, tmp_path):
+    class Item(pydantic.BaseModel):
+        size: int
+
     @corkserve.service
     class Front:
         def __init__(self):
@@ -307,6 +317,9 @@ def test_a_url_dependency_with_a_class_starts_nothing(server, tmp_path):
 
         @corkserve.api
         def shout(self, file: Path) -> Path: ...
+
+        @corkserve.api
+        def item(self, size: int, /) -> Item: ...
 
         @corkserve.api
         async def relay_async(self, to: int):
@@ -325,6 +338,23 @@ def test_a_url_dependency_with_a_class_starts_nothing(server, tmp_path):
     with TestClient(Far.to_asgi()) as client:
         assert client.post("/run").json() == ["FAR", ["0", "1"]]
     assert list(Far().front.to_sync.relay_async(to=1)) == ["0"]
+    assert Far().front.item(3) == Item(size=3)
+
+
+def test_a_client_that_times_out_withdraws_its_call_to_a_url(server, gate):
+    @corkserve.service(traffic={"timeout": 1})
+    class Far:
+        front = corkserve.depends(url=server.url)
+
+        @corkserve.api
+        async def run(self) -> int:
+            return await self.front.to_async.pair(x=1)
+
+    labels = {"runner_name": "Front", "endpoint": "/pair"}
+    with TestClient(Far.to_asgi()) as client:
+        assert client.post("/run").status_code == 504
+        assert gate.next().value == [1]  # Still held, and yet the request is over there too.
+        server.wait_for_metric("bentoml_service_request_in_progress", 0, **labels)
 
 
 def test_a_url_that_cannot_be_reached_is_a_503_and_not_ready():
