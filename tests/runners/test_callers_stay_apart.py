@@ -198,7 +198,7 @@ def _as_async(function):
 
 
 def check(seed):
-    """Returns how many times a request joined another's batch."""
+    """Returns whether any requests shared a batch."""
     case = Case(seed)
     requests = [case.request() for _ in range(case.random.randint(2, 16))]
     with on_threads(case.service()) as caller:
@@ -217,10 +217,10 @@ def check(seed):
                 assert isinstance(reply.error(), InvalidArgument)
                 named = str(reply.error()).removeprefix("poison among ").strip("[]").split(",")
                 assert set(map(int, named)) <= set(matrix[:, 1])
-        shared = caller.metric("corkserve_batch_requests_sum")
-        shared -= caller.metric("corkserve_batch_requests_count")
+        caller.sync()
+        unshared = caller.metric("corkserve_batch_requests_bucket", le="1.0")
     assert set(case.sizes_seen) <= (case.buckets or set(range(1, case.max_rows + 1)))
-    return shared
+    return len(case.sizes_seen) > unshared
 
 
 @pytest.mark.parametrize(
@@ -235,5 +235,5 @@ def test_each_caller_gets_what_the_model_gives_it_alone(seeds):
     cases_that_shared = 0
     for seed in seeds:
         print("seed", seed)
-        cases_that_shared += check(seed) > 0
+        cases_that_shared += check(seed)
     assert cases_that_shared > len(seeds) / 3  # Or the property would hold for want of batches.

@@ -23,6 +23,12 @@ SOURCE = """
                 hold()
             return rows
 """
+# Middleware has to see every request, so with CORS on they all take the ASGI path.
+CORS = "api_server.http.cors"
+FRONTS = {
+    "lean": "",
+    "asgi": f"{CORS}.enabled=true {CORS}.access_control_allow_origins[0]=null.test",
+}
 PROBE = b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n"
 
 
@@ -73,13 +79,8 @@ class Wire:
         self.socket.close()
 
 
-@contextlib.contextmanager
-def connect(server, front="lean"):
-    with contextlib.closing(Wire(server)) as wire:
-        if front == "asgi":  # Any other request hands the connection over for good.
-            wire.send(PROBE)
-            wire.read()
-        yield wire
+def connect(server):
+    return contextlib.closing(Wire(server))
 
 
 @pytest.fixture(scope="module")
@@ -89,16 +90,30 @@ def gate():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, gate):
-    env = {**gate.env, "BENTOML_CONFIG_OPTIONS": "api_server.max_request_size=8MiB"}
-    with serve_source(SOURCE, tmp_path_factory.mktemp("lean"), env=env) as server:
-        yield server
-        assert "Traceback" not in server.log
+def servers(tmp_path_factory, gate):
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for front, options in FRONTS.items():
+            env = {
+                **gate.env,
+                "BENTOML_CONFIG_OPTIONS": f"api_server.max_request_size=8MiB {options}",
+            }
+            starting = serve_source(SOURCE, tmp_path_factory.mktemp(front), env=env, wait=False)
+            servers[front] = stack.enter_context(starting)
+        for server in servers.values():
+            server.wait_until_serving()
+        yield servers
+        assert not any("Traceback" in server.log for server in servers.values())
 
 
-@pytest.fixture(params=["lean", "asgi"])
-def wire(server, request):
-    with connect(server, request.param) as wire:
+@pytest.fixture(params=FRONTS)
+def server(servers, request):
+    return servers[request.param]
+
+
+@pytest.fixture
+def wire(server):
+    with connect(server) as wire:
         yield wire
 
 
@@ -133,16 +148,16 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("name", REQUESTS)
-def test_both_fronts_give_the_same_answer(server, name):
+def test_both_fronts_give_the_same_answer(servers, name):
     request, expected_status = REQUESTS[name]
     answers = []
-    for front in ("lean", "asgi"):
-        with connect(server, front) as wire:
+    for server in servers.values():
+        with connect(server) as wire:
             wire.socket.settimeout(10)
             wire.send(request)
             status, headers, body = wire.read()
         answers.append(
-            (status, sorted(headers), headers.get("content-type"), status == 503 or body)
+            (status, headers.keys() - {"vary"}, headers.get("content-type"), status == 503 or body)
         )
     assert answers[0] == answers[1]
     assert answers[0][0] == expected_status
@@ -172,6 +187,22 @@ def test_a_pipeline_survives_the_hand_over(wire):
     assert (wire.read()[2], wire.rows()) == (b"\n", ["d"])
 
 
+def test_a_connection_goes_back_and_forth_between_the_protocols(wire):
+    for n in range(5):
+        wire.send(PROBE)
+        assert wire.read()[0] == 200
+        wire.send(echo(str(n)))
+        assert wire.rows() == [str(n)]
+
+
+def test_the_rest_of_a_refused_body_is_never_taken_for_a_request(wire):
+    inner = echo("inner")
+    wire.send(post(inner, path="/absent").removesuffix(inner))
+    assert wire.read()[0] == 404
+    wire.send(inner + echo("next"))
+    assert wire.rows() == ["next"]
+
+
 def test_a_body_that_looks_like_a_request_is_only_a_body(wire):
     wire.send(post(echo("inner")) + echo("next"))
     assert (wire.read()[0], wire.rows()) == (400, ["next"])
@@ -183,8 +214,8 @@ def test_a_reader_that_is_slow_gets_every_large_reply(wire, gate):
     assert (wire.rows(), wire.rows()) == (["hold", "a" * 7_000_000], ["b"])
 
 
-def test_an_offer_of_http2_is_passed_over(server):
-    with connect(server) as wire:  # As Java's built-in client makes by default.
+def test_an_offer_of_http2_is_passed_over(servers):
+    with connect(servers["lean"]) as wire:  # As Java's built-in client makes by default.
         wire.send(post(GOOD, "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c") + echo("b"))
         assert (wire.rows(), wire.rows()) == (["é"], ["b"])
 
@@ -204,12 +235,11 @@ def test_a_connection_that_is_not_kept_alive_is_closed_after_its_answer(wire, la
     assert wire.is_closed()
 
 
-@pytest.mark.parametrize("front", ["lean", "asgi"])
-def test_callers_who_leave_are_dropped_from_the_queue_and_harm_nobody(server, gate, front):
+def test_callers_who_leave_are_dropped_from_the_queue_and_harm_nobody(server, gate):
     sizes = "bentoml_service_adaptive_batch_size_sum"
     before = server.metric(sizes)
     with contextlib.ExitStack() as stack:
-        running, *queued = (stack.enter_context(connect(server, front)) for _ in range(6))
+        running, *queued = (stack.enter_context(connect(server)) for _ in range(6))
         running.send(echo("hold"))
         held = gate.next()
         for n, wire in enumerate(queued):
@@ -231,9 +261,10 @@ def test_keep_alive_ends_idle_connections_but_not_waiting_ones(tmp_path, gate):
     ):
         waiting.send(echo("hold"))
         held = gate.next()
-        with connect(server) as lean, connect(server, "asgi") as asgi, connect(server) as stalled:
+        with connect(server) as lean, connect(server) as asgi, connect(server) as stalled:
             lean.send(post(b"{"))
-            lean.read()
+            asgi.send(PROBE)
+            assert (lean.read()[0], asgi.read()[0]) == (400, 200)
             stalled.send(b"POST /echo HTTP/1.1\r\nHo")
             assert [wire.is_closed() for wire in (lean, asgi, stalled)] == [True] * 3
         held.release()

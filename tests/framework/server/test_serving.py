@@ -32,6 +32,10 @@ SOURCE = """
         def echo(self, rows: np.ndarray) -> np.ndarray:
             return rows
 
+        @corkserve.api(batchable=True, max_batch_size=2)
+        def columns(self, rows: list[int]) -> list[list[int]]:
+            return rows, [-row for row in rows]
+
         @corkserve.api(batchable=True, isolate_failures=False)
         def fragile(self, rows: list[str]) -> list[str]:
             raise corkserve.exceptions.InvalidArgument(f"cannot take {rows}")
@@ -175,6 +179,11 @@ def test_a_wrong_row_count_is_explained_to_the_caller(server):
     reply = server.post("/picky", {"rows": ["short", "b"]})
     assert reply.status_code == 500
     assert "expected 2 rows along batch_dim 0, got 1" in reply.json()["error"]
+
+
+def test_a_tuple_is_joined_as_columns_even_if_the_hint_says_list(server):
+    assert server.post("/columns", {"rows": [1, 2]}).json() == [[1, 2], [-1, -2]]
+    assert server.post("/columns", {"rows": [1, 2, 3]}).json() == [[1, 2, 3], [-1, -2, -3]]
 
 
 def test_an_empty_request_gets_an_empty_answer(server):
