@@ -23,12 +23,12 @@ class Number(click.FloatRange):
         return number
 
 
-class Several(click.ParamType):
+class Several(click.ParamType):  # type: ignore[type-arg]  # Not generic in older releases.
     """Values with commas between them."""
 
     name = "N,N,..."
 
-    def __init__(self, each: click.ParamType) -> None:
+    def __init__(self, each: click.IntRange | click.FloatRange) -> None:
         self._each = each
 
     def convert(

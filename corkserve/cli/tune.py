@@ -161,7 +161,7 @@ def _tables(subject: Subject, found: Findings, latency_ms: float) -> list[str]:
             ["Requests/s", *(figure(point.requests_per_s) for point in curve.points)],
         ]
         title = f"{subject.name} on {curve.workers} worker{'s' * (curve.workers > 1)}, saturated"
-        parts.append(f"\n{title}\n{aligned(costs)}\nStopped there: {curve.end}."[bool(parts) :])
+        parts.append(f"{title}\n{aligned(costs)}\nStopped there: {curve.end}.")
     best = [["Workers", "Batch size", "Buckets", "Strategy", "Predicted/s", ""]]
     for each in found.predictions:
         choice, mark = each.choice, "chosen" if each is found.best else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from html import escape
 
 _WIDTH, _HEIGHT = 520, 270
@@ -16,13 +16,13 @@ def plot(
     title: str,
     x_title: str,
     labels: Sequence[str],
-    series: Mapping[str, Sequence[float | None]],
+    series: Collection[tuple[str, Sequence[float | None]]],
     *,
     is_log: bool = False,
     target: float | None = None,
 ) -> str:
     """A figure whose points stand at evenly spaced `labels`. Empty if there is nothing to draw."""
-    values = [value for line in series.values() for value in line if value]
+    values = [value for _, line in series for value in line if value]
     if not values:
         return ""
     values += [target] if target else []
@@ -43,7 +43,7 @@ def plot(
     if target:
         parts.append(_rule("target", y(target)))
     legend = ['<span class="dashed">target</span>'] if target else []
-    for index, (name, line) in reversed(list(enumerate(series.items()))):
+    for index, (name, line) in reversed(list(enumerate(series))):
         colour = f"c{index % _COLOURS}"
         points = [
             (x, y(value), value) for x, value in zip(xs, line, strict=True) if value is not None

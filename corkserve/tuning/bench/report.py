@@ -78,12 +78,12 @@ def _plots(steps: Sequence[Step], terms: Terms) -> str:
         rates["refused"] = [step.refused / terms.duration_s for step in steps]
     tails = {name: [step.latency_ms.get(name) for step in steps] for name in ("p50", "p95", "p99")}
     names = [*(f"p{each:g}" for each in PERCENTILES), "max"]
-    spreads = {step.label: [step.latency_ms.get(name) for name in names] for step in steps}
-    sizes = {"rows": [step.mean_batch_size for step in steps]}
+    spreads = [(step.label, [step.latency_ms.get(name) for name in names]) for step in steps]
+    sizes = [("rows", [step.mean_batch_size for step in steps])]
     return "".join(
         [
-            plot("Requests a second", x_title, loads, rates),
-            plot("Latency, ms", x_title, loads, tails, is_log=True, target=target),
+            plot("Requests a second", x_title, loads, rates.items()),
+            plot("Latency, ms", x_title, loads, tails.items(), is_log=True, target=target),
             plot("Mean batch size", x_title, loads, sizes),
             plot("Spread of latency, ms", "Percentile", names, spreads, is_log=True, target=target),
         ]

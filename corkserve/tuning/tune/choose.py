@@ -23,7 +23,8 @@ from corkserve.tuning.tune.curve import WORTHWHILE, Curve, Point
 from corkserve.tuning.tune.subject import Subject
 
 _PLUMBING = Plumbing(handover_s=0)  # A measured cycle already holds the handover.
-_FEWEST_REQUESTS, _MOST_REQUESTS = 3000, 12_000
+_HOPELESS = 0.1  # A simulation stops once this share more than the goal allows has missed.
+_FEWEST_REQUESTS, _MOST_REQUESTS = 2500, 10_000
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def best_for(subject: Subject, curve: Curve, goal: Goal) -> Prediction:
     """The best settings at the curve's number of workers."""
     best: Prediction | None = None
     for choice, ceiling_per_s in _candidates(subject, curve, goal):
-        to_beat = WORTHWHILE * best.capacity_per_s if best else 0
+        to_beat = max(WORTHWHILE * best.capacity_per_s, ceiling_per_s / 50) if best else 0
 
         def passes(rate: float, choice: Choice = choice, ceiling: float = ceiling_per_s) -> bool:
             return rate <= ceiling and _meets(subject, curve, choice, goal, rate)
@@ -125,6 +126,6 @@ def _meets(subject: Subject, curve: Curve, choice: Choice, goal: Goal, rate: flo
         plumbing=_PLUMBING,
     )
     # A simulation starts cold. One with the same seed that stops early shows what that cost.
-    whole = simulate(scenario)
+    whole = simulate(scenario, to_beat_per_s=rate * (goal.percentile / 100 - _HOPELESS))
     warm_up = simulate(dataclasses.replace(scenario, duration_s=duration_s / 5))
     return goal.is_met(whole.good - warm_up.good, whole.sent - warm_up.sent)

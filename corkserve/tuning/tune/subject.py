@@ -84,6 +84,8 @@ def find_subject(
             "`corkserve bench` measures it as it is."
         )
     reached = {each.path: f"{entry.name}.{each.method}" for each in application.routes}
+    by_version = sorted(application.models, key=lambda each: int(each.version))
+    reached |= {model_path(each.name): f"{each.runner}.{each.method}" for each in by_version}
     if model:
         path = model_path(model)
     elif route:
@@ -100,8 +102,8 @@ def find_subject(
     elif reached.get(path) in batchable:
         names = [reached[path]]
     else:
-        names = [name for name, (runner, m) in batchable.items() if model in (runner.name, m)]
-        names = names or list(batchable)
+        # With no models of its own, an application serves its methods under their names.
+        names = [name for name in batchable if name == f"{entry.name}.{model}"] or list(batchable)
     if len(names) != 1:
         raise InvalidArgument(f"Choose what to tune with --method: {', '.join(batchable)}.")
     runner, name = batchable[names[0]]
