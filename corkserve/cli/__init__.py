@@ -11,7 +11,7 @@ from corkserve._version import __version__
 from corkserve.cli.refusals import refusal
 from corkserve.exceptions import CorkserveException
 
-_COMMANDS = ("bench", "config", "models", "serve", "tune")
+_COMMANDS = ("bench", "config", "doctor", "models", "profile", "serve", "set", "tune")
 _ALIASES = {"serve-http": "serve", "model": "models"}
 _BENTOML_COMMANDS = (
     *("build", "containerize", "list", "get", "delete", "export", "import", "push", "pull"),

@@ -20,7 +20,10 @@ def server_settings(winners: Winners) -> settings.ServerSettings:
         workers=winners["workers"].value,
         backlog=winners["backlog"].value,
         http=settings.HttpSettings(
-            host=winners["http.host"].value, port=winners["http.port"].value, cors=_cors(winners)
+            host=winners["http.host"].value,
+            port=winners["http.port"].value,
+            cors=_cors(winners),
+            sends_trace_id=winners["http.response.trace_id"].value,
         ),
         ssl=_ssl(winners),
         traffic=_traffic(winners),
@@ -28,7 +31,10 @@ def server_settings(winners: Winners) -> settings.ServerSettings:
             enabled=winners["metrics.enabled"].value,
             namespace=winners["metrics.namespace"].value,
             duration_buckets_s=_duration_buckets_s(winners),
+            otlp=winners["metrics.otlp"].value,
         ),
+        tracing=_tracing(winners),
+        log_format=winners["logging.format"].value,
         access_log=settings.AccessLogSettings(**_below("logging.access", winners)),
         runner_probe=settings.RunnerProbeSettings(
             enabled=winners["runner_probe.enabled"].value,
@@ -103,6 +109,25 @@ def _below(parent: str, winners: Winners) -> dict[str, Any]:
 def _traffic(winners: Winners) -> settings.TrafficSettings:
     values = _below("traffic", winners)
     return settings.TrafficSettings(timeout_s=values.pop("timeout"), **values)
+
+
+def _tracing(winners: Winners) -> settings.TracingSettings:
+    values = _below("tracing", winners)
+    certificate_file = values["otlp.http.certificate_file"]
+    return settings.TracingSettings(
+        exporter_type=values["exporter_type"],
+        sample_rate=values["sample_rate"],
+        excluded_urls=values["excluded_urls"] or (),
+        timeout_s=values["timeout"],
+        max_tag_value_length=values["max_tag_value_length"],
+        protocol=values["otlp.protocol"],
+        endpoint=values["otlp.endpoint"],
+        compression=values["otlp.compression"],
+        certificate_file=certificate_file and os.path.abspath(certificate_file),
+        insecure=values["otlp.grpc.insecure"],
+        http_headers=values["otlp.http.headers"],
+        grpc_headers=values["otlp.grpc.headers"],
+    )
 
 
 def _batch_timeout_s(winners: Winners) -> float:

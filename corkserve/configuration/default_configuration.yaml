@@ -41,6 +41,8 @@ api_server:
   http:
     host: 0.0.0.0
     port: 3000
+    response:
+      trace_id: false             # add X-BentoML-Trace-ID to replies
     cors:
       enabled: false              # needs the origins or their regex
       access_control_allow_origins: null
@@ -69,15 +71,35 @@ api_server:
       min: null                   # or min, min * factor, ... up to max
       max: null
       factor: null
+    otlp: null                    # also push them by OTLP; null: as the OTEL_* variables say
+
+  # OpenTelemetry, for every process. Where a key is null, the OTEL_* variables decide.
+  tracing:
+    exporter_type: null           # otlp turns tracing on
+    sample_rate: null             # the share of requests that start a trace; by default all
+    excluded_urls: null           # patterns of routes that are never traced
+    timeout: null                 # seconds for one export
+    max_tag_value_length: null
+    otlp:
+      protocol: null              # http (the default) or grpc
+      endpoint: null
+      compression: null           # gzip, deflate or none
+      http:
+        certificate_file: null
+        headers: null
+      grpc:
+        headers: null
+        insecure: null
 
   logging:
+    format: text                  # or json: one object a line, with trace ids
     access:
       enabled: true
       request_content_length: true
       request_content_type: true
       response_content_length: true
       response_content_type: true
-      skip_paths: [/metrics, /healthz, /livez, /readyz]
+      skip_paths: [/metrics, /healthz, /livez, /readyz, /corkserve/status.json]
 
   runner_probe:
     enabled: true                 # /readyz also asks the runners

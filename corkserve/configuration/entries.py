@@ -43,8 +43,9 @@ def _descend(parent: Entry, source: str) -> Iterator[Entry]:
         parts = tuple(part.strip() for part in str(key).split("."))
         line = key.source if isinstance(key, LocatedKey) else source
         entry = Entry(parent.path + parts, parent.sources + (line,) * len(parts), value)
-        is_option = entry.path[-2:-1] == ("strategy_options",)  # its value is not ours to open
-        if not isinstance(value, Mapping) or is_option:
+        # The keys in these are the user's, and not ours to open.
+        is_whole = entry.path[-2:-1] == ("strategy_options",) or entry.path[-1] == "headers"
+        if not isinstance(value, Mapping) or is_whole:
             yield entry
         elif value:
             yield from _descend(entry, source)

@@ -47,6 +47,7 @@ SERVER_KEYS = {
     "timeout_graceful_shutdown": kinds.SECONDS_OR_ZERO,
     "http.host": kinds.HOST,
     "http.port": kinds.PORT,
+    "http.response.trace_id": kinds.FLAG,
     "http.cors.enabled": kinds.FLAG,
     "http.cors.access_control_allow_origins": kinds.TEXTS.or_null(),
     "http.cors.access_control_allow_origin_regex": kinds.REGEX.or_null(),
@@ -68,6 +69,20 @@ SERVER_KEYS = {
     "metrics.duration.min": kinds.SECONDS.or_null(),
     "metrics.duration.max": kinds.SECONDS.or_null(),
     "metrics.duration.factor": kinds.FACTOR.or_null(),
+    "metrics.otlp": kinds.FLAG.or_null(),
+    "tracing.exporter_type": kinds.EXPORTER.or_null(),
+    "tracing.sample_rate": kinds.SHARE.or_null(),
+    "tracing.excluded_urls": kinds.REGEXES.or_null(),
+    "tracing.timeout": kinds.SECONDS.or_null(),
+    "tracing.max_tag_value_length": kinds.COUNT.or_null(),
+    "tracing.otlp.protocol": kinds.OTLP_PROTOCOL.or_null(),
+    "tracing.otlp.endpoint": kinds.TEXT.or_null(),
+    "tracing.otlp.compression": kinds.COMPRESSION.or_null(),
+    "tracing.otlp.http.certificate_file": kinds.PATH.or_null(),
+    "tracing.otlp.http.headers": kinds.HEADERS.or_null(),
+    "tracing.otlp.grpc.headers": kinds.HEADERS.or_null(),
+    "tracing.otlp.grpc.insecure": kinds.FLAG.or_null(),
+    "logging.format": kinds.LOG_FORMAT,
     "logging.access.enabled": kinds.FLAG,
     "logging.access.request_content_length": kinds.FLAG,
     "logging.access.request_content_type": kinds.FLAG,
@@ -123,24 +138,27 @@ _OLD_SPELLINGS = {
     "port": "http.port",
     "cors": "http.cors",
     "timeout": "traffic.timeout",
+    "tracing.type": "tracing.exporter_type",
+    "tracing.otlp.url": "tracing.otlp.endpoint",
     "http.cors.access_control_allow_origin": "http.cors.access_control_allow_origins",
 }
 
 # BentoML's keys that mean nothing here, with whatever lies below them.
-_INERT_EVERYWHERE = ("tracing", "monitoring")
+_INERT_EVERYWHERE = ("monitoring",)
 _INERT_IN_SERVER = (
     *_INERT_EVERYWHERE,
     "endpoints",
     "extra_ports",
     "grpc",
     "http.proxy_port",
-    "http.response.trace_id",
     "logging.access.format",
     "logging.formatting",
     "max_runner_connections",
     "replicate_process",
     "runner_connection",
     "runner_probe.period",
+    "tracing.jaeger",
+    "tracing.zipkin",
     "traffic.external_queue",
 )
 _INERT_IN_RUNNER = (
@@ -208,7 +226,7 @@ class Schema:
 TOP_LEVEL = Schema({"version": kinds.VERSION}, _INERT_EVERYWHERE)
 METHOD = Schema(BATCHING_KEYS)
 SECTIONS = {
-    "runners": Schema(RUNNER_KEYS | BATCHING_KEYS, (*_INERT_IN_RUNNER, "logging")),
+    "runners": Schema(RUNNER_KEYS | BATCHING_KEYS, (*_INERT_IN_RUNNER, "logging", "tracing")),
     "api_server": Schema(SERVER_KEYS, _INERT_IN_SERVER),
     "services": Schema(
         SERVER_KEYS | RUNNER_KEYS | BATCHING_KEYS, _INERT_IN_SERVER + _INERT_IN_RUNNER

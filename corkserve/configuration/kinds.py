@@ -122,6 +122,15 @@ def _as_size(value: Any) -> Any:
     return _as_number(value)
 
 
+def _as_headers(value: Any) -> Any:
+    if isinstance(value, str):
+        value = [item.strip().split("=", 1) for item in value.split(",")]
+    try:
+        return {str(name).lower(): text for name, text in dict(value).items()}
+    except TypeError as error:
+        raise ValueError(error) from None
+
+
 def _whole_if_possible(value: float) -> float:
     return int(value) if value.is_integer() else value
 
@@ -177,6 +186,10 @@ def _list_of(item: Any, read: Callable[[Any], Any] = _as_list) -> Any:
     return _before(tuple[item, ...], read)
 
 
+def _dict_of(item: Any) -> Any:
+    return dict[str, item]
+
+
 def _count_or(word: Any) -> Any:
     return _integer(ge=1) | _before(word, _lowered)
 
@@ -227,6 +240,15 @@ STRATEGY = Kind("a strategy's name, import path or class", _after(Any, _check_st
 BUCKET_STRATEGY = Kind(
     "exponential, linear or manual",
     _before(Literal["exponential", "exp", "linear", "manual"], _lowered),
+)
+SHARE = Kind("a number from 0 to 1", _number(ge=0, le=1))
+REGEXES = Kind("a list of regular expressions", _list_of(REGEX.annotation))
+LOG_FORMAT = Kind("text or json", _before(Literal["text", "json"], _lowered))
+EXPORTER = Kind("otlp", _before(Literal["otlp", "jaeger", "zipkin", "in_memory"], _lowered))
+OTLP_PROTOCOL = Kind("http or grpc", _before(Literal["http", "http/protobuf", "grpc"], _lowered))
+COMPRESSION = Kind("gzip, deflate or none", _before(Literal["gzip", "deflate", "none"], _lowered))
+HEADERS = Kind(
+    "header names with their values", _before(_dict_of(_text()), _as_headers), secret=True
 )
 VERSION = Kind("1 or 2", _integer(ge=1, le=2))
 ANYTHING = Kind("anything", _after(Any, guess_types), nullable=True)

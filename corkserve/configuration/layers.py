@@ -108,6 +108,10 @@ class Layers:
             if value is not None:
                 self._add_for_server(Layer.FLAG, key, value, flag)
 
+    def read_for_method(self, scope: Scope, tree: Any, source: str) -> None:
+        for entry in flatten(tree, source):
+            self._add(Layer.FLAG, *place_in_method(entry, scope, entry.path), entry)
+
     def _add_for_server(self, layer: Layer, key: str, value: Any, source: str) -> None:
         for entry in flatten({"api_server": {key: value}}, source):
             self._add(layer, *place(entry, ()), entry)

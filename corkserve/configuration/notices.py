@@ -90,18 +90,6 @@ def about_unused(assignments: Iterable[Assignment], declared: Sequence[Declared]
             yield f"{each.source}: {scope.full_key('')} has no effect: {reason}"
 
 
-def about_concurrency(label: str, method: Winners, *limiters: Winners) -> Iterator[str]:
-    size = method["batching.max_batch_size"]
-    limits = [each["traffic.max_concurrency"] for each in limiters]
-    limit = min((each for each in limits if each.value), key=lambda each: each.value, default=None)
-    if limit and limit.value < size.value:
-        yield (
-            f"{label}: batching.max_batch_size is {size.value} ({size.source}) but "
-            f"traffic.max_concurrency is {limit.value} ({limit.source}), so one-row requests can "
-            "never fill a batch. Raise max_concurrency or lower max_batch_size."
-        )
-
-
 def _text(assignment: Assignment) -> str:
     return json.dumps(shown(assignment), ensure_ascii=False)
 

@@ -32,6 +32,8 @@ def place(entry: Entry, declared: Sequence[Declared]) -> tuple[Scope, str]:
     """Splits a full key into its scope and the key within it, which is empty for a bare section."""
     section, *rest = entry.path
     section = "runners" if section == "runner" else section
+    if section == "tracing":  # Where BentoML's first tree has it.
+        return _checked(entry, Scope("api_server"), entry.path)
     if section not in keys.SECTIONS:
         return _checked(entry, Scope(""), entry.path)
     schema = keys.SECTIONS[section]

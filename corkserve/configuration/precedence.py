@@ -68,6 +68,8 @@ class Precedence:
             elif each.scope.section == "api_server":
                 if is_entry and _is_traffic(each):
                     yield each
+                elif is_entry and each.key == "workers" and "workers" in runner.defaults:
+                    yield each  # A legacy service's functions ran in these processes.
                 elif is_service and each.key == "traffic.timeout":
                     yield replace(each, layer=min(each.layer, Layer.GLOBAL_FILE))
             elif not (is_entry and self._has_legacy_runners and _is_for_legacy_runners(each)):

@@ -71,22 +71,20 @@ class _Resolution:
             self._notices += notices.about_unused(self._assignments, self._declared)
         else:
             self._show_without_code()
-        runners = {each.name: self._runner(each, server) for each in self._declared}
+        runners = {each.name: self._runner(each) for each in self._declared}
         settings = Settings(build.server_settings(server), runners)
         if settings.server.ssl.enabled and server["ssl.enabled"].value is None:
             source = server["ssl.certfile"].source
             self._values["api_server.ssl.enabled"] = EffectiveValue(True, source)
         return Resolved(settings, list(dict.fromkeys(self._notices)), self._values)
 
-    def _runner(self, runner: Declared, server: Winners) -> RunnerSettings:
+    def _runner(self, runner: Declared) -> RunnerSettings:
         scope = Scope(f"{runner.kind}s", runner.name)
         winners = self._decide(scope, self._precedence.for_runner(runner))
-        methods = {
-            method: self._method(runner, method, winners, server) for method in runner.methods
-        }
+        methods = {method: self._method(runner, method) for method in runner.methods}
         return build.runner_settings(runner.name, winners, methods)
 
-    def _method(self, runner: Declared, method: str, *limiters: Winners) -> BatchingSettings:
+    def _method(self, runner: Declared, method: str) -> BatchingSettings:
         scope, label = Scope(f"{runner.kind}s", runner.name, method), f"{runner.name}.{method}"
         assignments = self._precedence.for_method(runner, method)
         if not runner.can_batch(method):
@@ -98,8 +96,6 @@ class _Resolution:
         if batching.buckets:
             sizes = EffectiveValue(list(batching.buckets), build.buckets_source(winners))
             self._values[scope.full_key(keys.BUCKETS)] = sizes
-        if batching.enabled:
-            self._notices += notices.about_concurrency(label, winners, *limiters)
         return batching
 
     def _decide(self, scope: Scope, assignments: Sequence[Assignment]) -> Winners:

@@ -80,6 +80,7 @@ class HttpSettings:
     host: str
     port: int
     cors: CorsSettings
+    sends_trace_id: bool
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,25 @@ class ServerMetricsSettings:
     enabled: bool
     namespace: str | None  # None: bentoml_service, or bentoml_api_server for a legacy Service
     duration_buckets_s: tuple[float, ...] | None  # ascending, without +Inf; None: the usual ones
+    otlp: bool | None  # None: as the OTEL_* variables say
+
+
+@dataclass(frozen=True)
+class TracingSettings:
+    """None leaves a choice to OpenTelemetry's own variables and defaults."""
+
+    exporter_type: str | None
+    sample_rate: float | None
+    excluded_urls: tuple[str, ...]
+    timeout_s: float | None
+    max_tag_value_length: int | None
+    protocol: str | None
+    endpoint: str | None
+    compression: str | None
+    certificate_file: str | None
+    insecure: bool | None
+    http_headers: dict[str, str] | None = field(repr=False)
+    grpc_headers: dict[str, str] | None = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -140,6 +160,8 @@ class ServerSettings:
     ssl: SslSettings
     traffic: TrafficSettings
     metrics: ServerMetricsSettings
+    tracing: TracingSettings
+    log_format: str
     access_log: AccessLogSettings
     runner_probe: RunnerProbeSettings
     max_request_bytes: int

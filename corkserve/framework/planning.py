@@ -21,12 +21,14 @@ from corkserve.configuration.resolve import resolve
 from corkserve.configuration.settings import Settings
 from corkserve.dispatcher import CorkDispatcher
 from corkserve.exceptions import ConfigurationError
-from corkserve.framework import startup_report
+from corkserve.framework import snapshots, startup_report
 from corkserve.framework.application import Application
 from corkserve.framework.entries import Target, serve_http, serve_runner
 from corkserve.framework.targets import load_target, locate
-from corkserve.observability.logs import log
+from corkserve.observability.findings import diagnose
+from corkserve.observability.logs import FORMAT_VARIABLE, log, set_log_format
 from corkserve.observability.meters import identity_labels
+from corkserve.observability.otel import choices
 from corkserve.runners import hardware
 from corkserve.runners.deployment import Deployment, batch_policy, is_merged
 from corkserve.runners.description import RunnerDescription
@@ -70,15 +72,20 @@ def lay_out(application: Application, flags: Mapping[str, tuple[Any, str]], fold
         },
         threads={runner.name: _threads(runner, settings, workers) for runner in runners},
         metrics_folder=folder / "metrics",
-        service_name=application.entry.shown_name or application.entry.name,
+        service_name=application.shown_name,
+        peers=frozenset(runner.name for runner in application.peers),
     )
     for route in application.routes:
         route.make_codec()
     for runner in runners:
         _check_policies(runner, deployment)
-    starved = startup_report.starved_batches(runners, deployment)
-    for notice in (*application.notices, *resolved.notices, *placement.warnings, *starved):
+    set_log_format(settings.server.log_format)
+    telemetry = choices.check(settings.server)
+    for notice in (*application.notices, *resolved.notices, *placement.warnings, *telemetry):
         log.warning("%s", notice)
+    for finding in diagnose(snapshots.describe(application, deployment)):
+        tell = log.warning if finding.severity == "warning" else log.info
+        tell("%s: %s %s", finding.method, finding.evidence, finding.fix)
     return Layout(deployment, environments)
 
 
@@ -103,6 +110,7 @@ def report_plan(
     (folder / "user-metrics").mkdir()
     env[_METRICS_VARIABLE] = inherited.get(_METRICS_VARIABLE) or str(folder / "user-metrics")
     env[_FOLDER_VARIABLE] = str(folder)
+    env[FORMAT_VARIABLE] = layout.deployment.settings.server.log_format
     is_over = threading.Event()
     control.ready(is_over.set, _plan(target, application, layout, env))
     is_over.wait()
@@ -136,6 +144,7 @@ def _plan(target: Target, application: Application, layout: Layout, env: Environ
         processes=processes,
         metrics_folder=deployment.metrics_folder,
         summary=startup_report.summary(application, deployment),
+        log_format=server.log_format,
         keeps_planner=bool(application.on_deployment),
     )
 

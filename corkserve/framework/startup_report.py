@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
 from corkserve.configuration.settings import BatchingSettings
 from corkserve.framework.application import Application
-from corkserve.runners.deployment import Deployment, is_merged
-from corkserve.runners.description import MethodDescription, RunnerDescription
+from corkserve.runners.deployment import Deployment
+from corkserve.runners.description import MethodDescription
 
 
 def summary(application: Application, deployment: Deployment) -> list[str]:
@@ -39,26 +37,3 @@ def _batching(method: MethodDescription, batching: BatchingSettings) -> str:
         "max_queue_size": batching.max_queue_size,
     }
     return " ".join(f"{key}={value}" for key, value in shown.items() if value is not None)
-
-
-def starved_batches(runners: Sequence[RunnerDescription], deployment: Deployment) -> Iterator[str]:
-    """A warning for each runner whose sync methods call a batchable one strictly in turn."""
-    settings = deployment.settings.runners
-    for runner in runners:
-        serial = [
-            name
-            for name, method in runner.methods.items()
-            if not (method.is_async or method.is_internal or method.layout)
-        ]
-        batched = [
-            f"{dependency.name}.{name}"
-            for dependency in runner.dependencies
-            for name, method in dependency.methods.items()
-            if is_merged(method, settings[dependency.name])
-        ]
-        if serial and batched and deployment.threads[runner.name] == 1:
-            yield (
-                f"{runner.name}.{serial[0]} is sync and runs one call at a time, so its calls to "
-                f'{batched[0]} cannot share a batch. Set threads="auto" on {runner.name} if its '
-                "methods are safe to run at once, or make the method async."
-            )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from enum import Enum
 
-from corkserve.dispatcher import CorkDispatcher
+from corkserve.dispatcher import RefusalReason, ReleaseReason
 from corkserve.observability.ledger import Kind, Ledger
 
 SERVICE_NAMESPACE = "bentoml_service"
@@ -16,6 +17,8 @@ CLIENT_LEFT = 499  # The status under which a request is counted if its caller l
 # BentoML's default bounds, which differ between its two generations.
 _SERVICE_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 180)
 _LEGACY_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+# For waits and model calls, which may take well under a millisecond.
+TIME_BOUNDS_S = (0.0005, 0.001, 0.0025, *_SERVICE_BOUNDS_S[:-2])
 
 
 def identity_labels(service_name: str, runner_name: str | None) -> dict[str, str]:
@@ -79,22 +82,41 @@ class RequestMeter:
 
 
 class MethodMeter:
-    """What one method's dispatcher does in one worker."""
+    """The cells of one method in one worker."""
 
     def __init__(self, ledger: Ledger, labels: Mapping[str, str]) -> None:
         self._ledger, self._labels = ledger, labels
-        self._by_reason: dict[tuple[str, str], memoryview[float]] = {}
-        self.queued = self._series("corkserve_queued_requests", "gauge", "Requests waiting")
+        series = self._series
+        self.queued = series("corkserve_queued_requests", "gauge", "Requests waiting")
+        self.waits = self._times("queue_wait", "Time from a request's arrival to its model call")
+        self.model = self._times("model", "Time of one call to the method, for a batch or not")
+        self.latencies = self._times("method_latency", "Queue wait plus model time, by request")
+        self.busy_s = series(
+            "corkserve_worker_busy_seconds_total",
+            "counter",
+            "Time that the method held its worker, as a share of the worker's threads",
+        )
+        self.late = series(
+            "corkserve_deadline_misses_total", "counter", "Requests finished after they were due"
+        )
+        self.failed_calls = series(
+            "corkserve_failed_calls_total", "counter", "Calls to the method that raised"
+        )
+        self.refusals = self._by_reason(
+            "corkserve_refusals_total", "Requests refused, by reason", RefusalReason
+        )
 
-    def count_refusal(self, reason: str) -> None:
-        self._count("corkserve_refusals_total", "Requests refused, by reason", reason)
+    def _times(self, name: str, help: str) -> memoryview[float]:
+        return self._series(f"corkserve_{name}_seconds", "histogram", help, TIME_BOUNDS_S)
 
-    def _count(self, name: str, help: str, reason: str) -> None:
-        cells = self._by_reason.get((name, reason))
-        if cells is None:
-            cells = self._ledger.series(name, "counter", help, {**self._labels, "reason": reason})
-            self._by_reason[name, reason] = cells
-        cells[0] += 1
+    def _by_reason(
+        self, name: str, help: str, reasons: type[Enum]
+    ) -> dict[Enum, memoryview[float]]:
+        """All start at zero, which lets `rate` see the first of each."""
+        return {
+            each: self._ledger.series(name, "counter", help, {**self._labels, "reason": each.value})
+            for each in reasons
+        }
 
     def _series(
         self, names: str | tuple[str, ...], kind: Kind, help: str, bounds: Sequence[float] = ()
@@ -108,31 +130,40 @@ class BatchMeter(MethodMeter):
     def __init__(self, ledger: Ledger, labels: Mapping[str, str], largest_batch: int) -> None:
         super().__init__(ledger, labels)
         powers = (1 << power for power in range(largest_batch.bit_length()))
-        self._bounds = sorted({*powers, largest_batch})
+        self.bounds = bounds = sorted({*powers, largest_batch})
         series = self._series
         # Dashboards in use query either name.
         sizes = tuple(f"{n}_adaptive_batch_size" for n in (RUNNER_NAMESPACE, SERVICE_NAMESPACE))
-        self._rows = series(sizes, "histogram", "Rows in a batch, without padding", self._bounds)
-        self._requests = series(
-            "corkserve_batch_requests", "histogram", "Requests in a batch", self._bounds
+        self.rows = series(sizes, "histogram", "Rows in a batch, without padding", bounds)
+        self.requests = series(
+            "corkserve_batch_requests", "histogram", "Requests in a batch", bounds
         )
-        self._padded = series(
+        self.releases = self._by_reason(
+            "corkserve_batch_releases_total", "Batches released, by reason", ReleaseReason
+        )
+        self.padding_rows = series(
             "corkserve_padded_rows_total", "counter", "Rows added to fill buckets"
         )
-        self._ceiling = series(
+        self.length = series(
+            "corkserve_input_length_total",
+            "counter",
+            "The summed length of rows, if the model pays for padding",
+        )
+        self.padding_length = series(
+            "corkserve_padded_length_total",
+            "counter",
+            "The length added to those rows to match their batch's longest",
+        )
+        self.isolated = series(
+            "corkserve_isolated_failures_total",
+            "counter",
+            "Requests that failed alone, sparing the rest of their batch",
+        )
+        self.ceiling = series(
             "corkserve_batch_ceiling_rows", "gauge", "The largest batch that memory is trusted for"
         )
-        self._fixed_s = series("corkserve_cost_fixed_seconds", "gauge", "Learned cost of any batch")
-        self._per_row_s = series("corkserve_cost_per_row_seconds", "gauge", "Learned cost of a row")
-
-    def show_model(self, dispatcher: CorkDispatcher) -> None:
-        self._fixed_s[0] = dispatcher.cost.fixed_s
-        self._per_row_s[0] = dispatcher.cost.per_row_s
-        self._ceiling[0] = dispatcher.batch_ceiling
-
-    def count_batch(self, rows: int, requests: int, padding_rows: int, reason: str) -> None:
-        for cells, value in ((self._rows, rows), (self._requests, requests)):
-            cells[bisect_left(self._bounds, value)] += 1
-            cells[-1] += value
-        self._padded[0] += padding_rows
-        self._count("corkserve_batch_releases_total", "Batches released, by reason", reason)
+        self.fixed_s = series("corkserve_cost_fixed_seconds", "gauge", "Learned cost of any batch")
+        self.per_row_s = series("corkserve_cost_per_row_seconds", "gauge", "Learned cost of a row")
+        self.error = series(
+            "corkserve_cost_error_ratio", "gauge", "The usual miss of a predicted batch time"
+        )

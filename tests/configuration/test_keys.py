@@ -48,13 +48,14 @@ def test_every_key_reaches_the_settings(load):
         options = " ".join(f"{key}={value}" for key, value in values.items())
         return load(options=options, declared=[Declared("r", {}, {"m": {}}, "runner")]).settings
 
+    others = ["2", "3", "0.5", "linear", "otlp", "grpc", "gzip", "json", "a=b"]
     for key in sorted(ALL_KEYS):
         before = dict(base)
         for group, members in groups.items():
             if group in key and not key.endswith("duration.buckets"):
                 before |= {f"{key.rpartition('.')[0]}.{k}": v for k, v in members.items()}
         kind = keys.SECTIONS[key.partition(".")[0]].keys[key.partition(".")[2]]
-        candidates = ["true", "false"] if kind.expected == "true or false" else ["2", "3", "linear"]
+        candidates = ["true", "false"] if kind.expected == "true or false" else others
         if key.endswith("manual_buckets"):
             candidates = ["[100]"]
         unchanged = settings(before)

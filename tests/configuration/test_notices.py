@@ -37,7 +37,7 @@ def test_agreement_and_flags_need_no_notice(load):
 def test_bentoml_keys_with_no_effect_share_one_notice(load):
     resolved = load(
         """
-        tracing: {exporter_type: otlp, otlp: {endpoint: "${UNSET}"}}
+        tracing: {zipkin: {endpoint: "${UNSET}"}}
         monitoring: {enabled: null}
         api_server: {grpc: {port: 1}, max_runner_connections: 16}
         runners: {logging: {access: {enabled: true}}}
@@ -45,7 +45,8 @@ def test_bentoml_keys_with_no_effect_share_one_notice(load):
         code={"resources": {"memory": "1Gi", "cpu": 1}},
     )
     assert resolved.notices == [
-        "These BentoML settings are accepted but have no effect: resources.memory, tracing, "
+        "These BentoML settings are accepted but have no effect: resources.memory, "
+        "tracing.zipkin, "
         "api_server.grpc, api_server.max_runner_connections, runners.logging."
     ]
 
@@ -86,15 +87,6 @@ def test_sections_that_reach_nothing(load, section, keys, reason):
     (notice,) = resolved.notices
     assert notice.startswith(f"c.yaml:1: {section} has no effect") and notice.endswith(reason)
     assert resolved.settings == load(declared=APPLICATION).settings
-
-
-def test_max_batch_size_256_above_max_concurrency_100(load):
-    file = "api_server.traffic.max_concurrency: 100\nrunners.batching.max_batch_size: 256\n"
-    (notice,) = load(file, declared=APPLICATION).notices
-    assert notice.startswith("Embedder.embed: batching.max_batch_size is 256 (c.yaml:2)")
-    assert "traffic.max_concurrency is 100 (c.yaml:1)" in notice
-    assert load(file + "runners.batching.enabled: false").notices == []
-    assert load(file.replace("256", "100")).notices == []
 
 
 def test_an_empty_file(load):

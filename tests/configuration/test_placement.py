@@ -41,7 +41,9 @@ def test_the_line_is_the_typos(error):
 
 
 def test_with_nothing_near_the_choices_are_listed(error):
-    assert error("api_server.http.zzz: 1").endswith("keys at that level are cors, host, port.")
+    assert error("api_server.http.zzz: 1").endswith(
+        "keys at that level are cors, host, port, response."
+    )
     assert error("zzz: 1").endswith("are api_server, runners, services.")
 
 

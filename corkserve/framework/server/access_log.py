@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import sys
 
 from corkserve.configuration.settings import AccessLogSettings
 from corkserve.framework.codecs.base import Headers
-from corkserve.observability.logs import line_prefix
+from corkserve.observability.logs import json_head, line_prefix
 
 _LONGEST_FIELD = 200
 
 
 class AccessLog:
-    def __init__(self, settings: AccessLogSettings, process_name: str) -> None:
+    def __init__(self, settings: AccessLogSettings, process_name: str, log_format: str) -> None:
+        self._is_json = log_format == "json"
         self._settings = settings
         self._process_name = process_name
         self._lines: list[str] = []
@@ -28,10 +30,27 @@ class AccessLog:
         response: tuple[int, bytes, int],
         duration_s: float,
         request_id: int,
+        trace_ids: dict[str, str] | None = None,
     ) -> None:
         address, method, path, headers = request
         status, content_type, body_bytes = response
         settings = self._settings
+        if not self._lines:
+            asyncio.get_running_loop().call_soon(self._flush)
+        if self._is_json:
+            fields = {
+                "message": f"{method} {path[:_LONGEST_FIELD]} {status}",
+                "client": address,
+                "method": method,
+                "path": path[:_LONGEST_FIELD],
+                "status": status,
+                "duration_ms": round(duration_s * 1000, 3),
+                **self._sizes_and_types(headers, content_type, body_bytes),
+                "request_id": f"{request_id:016x}",
+                **(trace_ids or {}),
+            }
+            self._lines.append(f"{json.dumps(fields)[1:]}\n")
+            return
         # What a client wrote is quoted and escaped, so that it cannot pass for a field or a line.
         line = f"{address} {method} {path[:_LONGEST_FIELD]!a} {status} {duration_s * 1000:.1f}ms"
         if settings.request_content_type:
@@ -42,13 +61,29 @@ class AccessLog:
             line += f" response_type={_quoted(content_type)}"
         if settings.response_content_length:
             line += f" response_bytes={body_bytes}"
+        if trace_ids:
+            line += f" trace_id={trace_ids['trace_id']}"
         self._lines.append(f"{line} id={request_id:016x}\n")
-        if len(self._lines) == 1:
-            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _sizes_and_types(
+        self, headers: Headers, content_type: bytes, body_bytes: int
+    ) -> dict[str, object]:
+        length = headers.get(b"content-length", b"").strip()
+        request_type = headers.get(b"content-type", b"")[:_LONGEST_FIELD].decode("latin-1")
+        known = {
+            "request_content_type": request_type,
+            "request_content_length": int(length) if length.isdigit() else None,
+            "response_content_type": content_type.decode("latin-1"),
+            "response_content_length": body_bytes,
+        }
+        return {name: value for name, value in known.items() if getattr(self._settings, name)}
 
     def _flush(self) -> None:
         lines, self._lines = self._lines, []
-        prefix = line_prefix(self._process_name)
+        if self._is_json:  # Each line is an object with its opening left off.
+            prefix = json.dumps(json_head("INFO", self._process_name))[:-1] + ", "
+        else:
+            prefix = line_prefix(self._process_name)
         with contextlib.suppress(OSError):  # A closed pipe must not stop the serving.
             sys.stderr.write(prefix + prefix.join(lines))
 

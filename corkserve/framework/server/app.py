@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
 from starlette.routing import Route as StarletteRoute
@@ -16,29 +17,46 @@ from corkserve.framework.server.access_log import AccessLog
 from corkserve.framework.server.accounting import Accounting, WatchedReply, path_of
 from corkserve.framework.server.asgi import InferenceApp, request_id_header
 from corkserve.framework.server.exchange import Endpoint, Traffic
+from corkserve.framework.server.operating import SHORT_PATHS, Operating
 from corkserve.framework.server.pages import Pages
+from corkserve.framework.server.telemetry import Telemetry
 from corkserve.framework.server.tunnel import Destination, Tunnel
 from corkserve.observability.meters import CLIENT_LEFT
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.pool.pool import WorkerPool
 
+if TYPE_CHECKING:
+    from corkserve.framework.v2.site import Site
+
+_V2 = "/v2"  # The root of the Open Inference Protocol, and the label of all but its infer routes.
 # Every other path has this one label, so that clients cannot make series.
 _UNMATCHED = "unmatched"
 # A key of the scope, whose value notes that a request got past the middleware.
 _ARRIVALS = "corkserve.arrivals"
+# Another, for the path that was asked for when middleware is shown a different one.
+_ASKED_PATH = "corkserve.asked_path"
 
 
 class ApiServer:
     def __init__(self, application: Application, index: int, deployment: Deployment) -> None:
         self._application = application
+        self._deployment = deployment
         self._settings = settings = deployment.settings.server
         self.pools = {runner.name: WorkerPool(runner, deployment) for runner in application.runners}
-        access_log = AccessLog(settings.access_log, f"api:{index}")
-        self._traffic = Traffic(settings, access_log if settings.access_log.enabled else None)
+        access_log = AccessLog(settings.access_log, f"api:{index}", settings.log_format)
+        self._traffic = Traffic(
+            settings,
+            access_log if settings.access_log.enabled else None,
+            Telemetry(deployment, index),
+        )
         self._accounting = Accounting(application, deployment, self._traffic)
-        self._inference = {route.path: self._inference_app(route) for route in application.routes}
-        codecs = {path: each.endpoint.codec for path, each in self._inference.items()}
-        pages = Pages(application, deployment, self.pools, codecs).routes()
+        self._inference = {
+            route.path: self._inference_app(route, application.entry.name, route.path)
+            for route in application.routes
+        }
+        self._codecs = {path: each.endpoint.codec for path, each in self._inference.items()}
+        pages = Pages(application, deployment, self.pools, self._codecs).routes()
+        pages += Operating(application, deployment, self.pools).routes()
         self._page_paths = {page.path for page in pages} | self._inference.keys()
         # Listed here only so that another HTTP method gets 405.
         posts = [
@@ -51,25 +69,57 @@ class ApiServer:
             limit = settings.max_request_bytes
             self._tunnel = Tunnel(application.mounts, method, self._traffic, limit)
         self.asgi = self._with_middleware(self._dispatch)
+        self._on_plain_endpoints: Callable[[Mapping[str, Endpoint]], None] | None = None
+        self._v2: Site | None = None
+        self._own_paths: dict[str, str] = {}  # Of methods, by the paths that v2 has for them.
+        if application.models:
+            self._open_v2()
 
-    @property
-    def plain_endpoints(self) -> dict[str, Endpoint]:
-        """The routes that need nothing of ASGI. Middleware needs to see every request."""
-        if self.asgi != self._dispatch:
-            return {}
-        return {path: app.endpoint for path, app in self._inference.items() if app.is_plain}
+    def watch_plain_endpoints(self, add: Callable[[Mapping[str, Endpoint]], None]) -> None:
+        """Tell `add` of the routes that need nothing of ASGI, now and when there are more."""
+        self._on_plain_endpoints = add
+        if self.asgi == self._dispatch:  # Middleware needs to see every request.
+            add({path: app.endpoint for path, app in self._inference.items() if app.is_plain})
 
-    def _inference_app(self, route: Route) -> InferenceApp:
-        entry = self._application.entry
+    def _open_v2(self) -> Site:
+        """A service pays for the protocol only once a caller uses it."""
+        if self._v2 is None:
+            from corkserve.framework.v2.site import Site
+
+            self._v2 = Site(self._application, self._deployment, self.pools, self._codecs)
+            for route, runner, label in self._v2.infer_routes():
+                scope = {"type": "http", "method": "POST", "path": route.path, "headers": []}
+                if self._is_v2(scope, route.path):
+                    self._inference[route.path] = self._inference_app(route, runner, label)
+                    if label in self._codecs:
+                        self._own_paths[route.path] = label
+            if self._on_plain_endpoints is not None:
+                self.watch_plain_endpoints(self._on_plain_endpoints)
+        return self._v2
+
+    def _is_v2(self, scope: Scope, path: str) -> bool:
+        """The user's own routes and apps keep whatever they have under /v2."""
+        is_under = f"{self._without_prefix(path)}/".startswith(f"{_V2}/")
+        if not is_under or scope["type"] != "http" or path in self._page_paths:
+            return False
+        found = self._destination(scope, path)
+        return found is None or not found.is_claimed
+
+    def _without_prefix(self, path: str) -> str:
+        prefix = self._application.path_prefix
+        return path.removeprefix(prefix) if path.startswith(prefix + _V2) else path
+
+    def _inference_app(self, route: Route, runner_name: str, label: str) -> InferenceApp:
+        runner = next(each for each in self._application.runners if each.name == runner_name)
         endpoint = Endpoint(
-            f"{entry.name}.{route.method}",
+            f"{runner.name}.{route.method}",
             route.path,
             route.make_codec(),
-            self.pools[entry.name].methods[route.method],
+            self.pools[runner.name].methods[route.method],
             self._traffic,
-            self._accounting.meter(route.path, expected_statuses=(200, 500)),
+            self._accounting.meter(label, expected_statuses=(200, 500)),
         )
-        is_stream = entry.methods[route.method].is_stream
+        is_stream = runner.methods[route.method].is_stream
         limit = self._settings.max_request_bytes
         return InferenceApp(endpoint, is_stream, route.wants_request, limit)
 
@@ -97,6 +147,7 @@ class ApiServer:
         finally:
             for pool in self.pools.values():
                 await pool.close()
+            self._traffic.telemetry.close()
             self._accounting.close()
 
     async def _enter_middleware(
@@ -110,6 +161,13 @@ class ApiServer:
         arrivals: list[bool] = []
         scope[_ARRIVALS] = arrivals
         path, reply = path_of(scope), WatchedReply(send)
+        if scope["method"] == "POST" and self._is_v2(scope, path):
+            self._open_v2()
+            if own_path := self._own_paths.get(path):
+                # Or the protocol would be a way round middleware that guards a method by its path.
+                shown = scope.get("root_path", "") + own_path
+                scope = {**scope, "path": shown, "raw_path": shown.encode(), _ASKED_PATH: path}
+                path = own_path
         try:
             await app(scope, receive, reply.send)
             reply.status = reply.status or CLIENT_LEFT
@@ -122,18 +180,22 @@ class ApiServer:
         if scope["type"] == "lifespan":
             await self._general(scope, receive, send)
             return
-        path = path_of(scope)
+        path = scope.get(_ASKED_PATH) or path_of(scope)
         scope.get(_ARRIVALS, []).append(True)
+        v2 = self._open_v2() if self._is_v2(scope, path) else None
         if scope.get("method") == "POST" and path in self._inference:
             await self._inference[path](scope, receive, send)
             return
         serve: Callable[[Receive, Send], Awaitable[None]] = functools.partial(self._general, scope)
-        if (destination := self._destination(scope, path)) and self._tunnel:
+        destination = self._destination(scope, path)
+        if v2 is not None:
+            serve = functools.partial(v2.pages, self._without_prefix(path), scope)
+        elif destination and self._tunnel:
             serve = functools.partial(self._tunnel, destination)
         if scope["type"] == "websocket":
             await serve(receive, send)
             return
-        label = self._label(path, destination)
+        label = self._label(path, destination) if v2 is None else _V2
         request_id = self._accounting.begin(label)
         reply = WatchedReply(send, request_id_header(request_id))
         try:
@@ -145,7 +207,9 @@ class ApiServer:
     def _destination(self, scope: Scope, path: str) -> Destination | None:
         """The server's own routes come first, but an app that has a front page may show it."""
         is_own_path = scope["type"] == "http" and path in self._page_paths
-        is_own = is_own_path and not path.endswith("/") and path not in self._inference
+        is_own = (
+            is_own_path and not path.endswith(("/", *SHORT_PATHS)) and path not in self._inference
+        )
         if self._tunnel is None or is_own:
             return None
         found = self._tunnel.find(scope, path)

@@ -128,6 +128,8 @@ class _StreamExchange(Exchange):
             del self.endpoint.traffic.unanswered[self]  # The timeout is for the reply's start.
             response: Response = (200, content_type, b"", ())
             self._begun = response if head is None else with_head(response, head)
+            if self.watch is not None:
+                self._begun = self.watch.annotate(self._begun)
             self.client.begin(self._begun, self.request_id, None)
         return self._begun
 

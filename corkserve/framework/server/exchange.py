@@ -13,14 +13,20 @@ from typing import Any, Protocol
 
 from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import CorkserveException, InvalidArgument
-from corkserve.framework.codecs.base import Body, Codec, Headers, Response
+from corkserve.framework.codecs.base import Body, Codec, Headers, ReadCall, Response, ResultEncoder
 from corkserve.framework.server.access_log import AccessLog
 from corkserve.framework.server.compression import decompress
+from corkserve.framework.server.telemetry import Sampler, Telemetry, Watch
 from corkserve.observability.logs import log
 from corkserve.observability.meters import CLIENT_LEFT, RequestMeter
 from corkserve.runners.link.messages import ResponseHead
 from corkserve.runners.pool.call import Call, timed_out
 from corkserve.runners.pool.method import MethodClient
+
+# One test finds out that a request has none of these, as most have not.
+_URGENCY_HEADERS = frozenset((b"x-priority", b"x-deadline-ms"))
+_WATCH_HEADERS = frozenset((b"traceparent", b"x-server-timing"))
+_SPECIAL_HEADERS = _URGENCY_HEADERS | _WATCH_HEADERS
 
 
 class Client(Protocol):
@@ -34,7 +40,10 @@ class Client(Protocol):
 class Traffic:
     """What all of one API server's requests share: their ids, their timeout and their limit."""
 
-    def __init__(self, settings: ServerSettings, access_log: AccessLog | None) -> None:
+    def __init__(
+        self, settings: ServerSettings, access_log: AccessLog | None, telemetry: Telemetry
+    ) -> None:
+        self.telemetry = telemetry
         self.timeout_s = settings.traffic.timeout_s
         self.max_request_bytes = settings.max_request_bytes
         limit = settings.traffic.max_concurrency
@@ -76,6 +85,8 @@ class Endpoint:
         self.name = name
         self.path = path
         self.codec = codec
+        # A dialect whose body says more than the arguments: how urgent they are, and what to reply.
+        self.read_call: ReadCall | None = getattr(codec, "read_call", None)
         self.has_plain_arguments: bool
         self.has_plain_result: bool
         self.has_plain_arguments, self.has_plain_result = getattr(
@@ -84,12 +95,15 @@ class Endpoint:
         self.method = method
         self.traffic = traffic
         self.meter = meter
+        self.sampler = Sampler(traffic.telemetry, path)
         access_log = traffic.access_log
         self.access_log = access_log if access_log and access_log.covers(path) else None
 
 
 class Exchange(Call):
     __slots__ = ("client", "endpoint", "headers", "is_over", "request_id")
+    watch: Watch | None = None
+    encoder: ResultEncoder | None = None  # This request's own, if it has one.
 
     def __init__(self, endpoint: Endpoint, client: Client, headers: Headers) -> None:
         traffic, now_s = endpoint.traffic, time.monotonic()
@@ -109,23 +123,32 @@ class Exchange(Call):
 
     def start(self, body: Body) -> None:
         endpoint, headers = self.endpoint, self.headers
+        is_special = not _SPECIAL_HEADERS.isdisjoint(headers)
+        sampler = endpoint.sampler
+        sampler.due_in -= 1
+        if sampler.due_in <= 0 or (is_special and not _WATCH_HEADERS.isdisjoint(headers)):
+            self.watch = sampler.watch(headers, self.arrived_s)
+            self.follow = self.watch.follow
         try:
             if endpoint.traffic.in_flight > endpoint.traffic.max_in_flight:
                 text = "The server is at its traffic.max_concurrency. Try again, or raise it."
                 raise CorkserveException(text, error_code=429)
-            if b"x-priority" in headers or b"x-deadline-ms" in headers:
+            if is_special:
                 self._read_urgency()
             if b"content-encoding" in headers:
                 encoding = headers[b"content-encoding"]
                 body = decompress(body, encoding, endpoint.traffic.max_request_bytes)
-            arguments = endpoint.codec.decode(body, headers)
+            if endpoint.read_call is None:
+                arguments = endpoint.codec.decode(body, headers)
+            else:
+                arguments, self.encoder = endpoint.read_call(body, headers, self)
             endpoint.method.start(self, arguments, endpoint.has_plain_arguments)
         except Exception as error:
             self.fail_here(error)
 
     def on_result(self, value: Any, head: ResponseHead | None) -> None:
         try:
-            response = self.endpoint.codec.encode(value, self.headers)
+            response = (self.encoder or self.endpoint.codec).encode(value, self.headers)
         except Exception as error:
             self.fail_here(error)
         else:
@@ -154,16 +177,21 @@ class Exchange(Call):
         duration_s = time.monotonic() - self.arrived_s
         if endpoint.meter is not None:
             endpoint.meter.finish(status, duration_s)
+        if self.watch is not None:
+            self.watch.end(status, self.request_id)
         if endpoint.access_log is not None:
             endpoint.access_log.add(
                 (self.client.address, "POST", endpoint.path, self.headers),
                 (status, content_type, body_bytes),
                 duration_s,
                 self.request_id,
+                self.watch and self.watch.ids,
             )
 
     def _respond(self, response: Response) -> None:
         if not self.is_over:
+            if self.watch is not None:
+                response = self.watch.annotate(response)
             self.close(response[0], response[1], len(response[2]))
             self.client.respond(response, self.request_id)
 

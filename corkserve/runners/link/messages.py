@@ -37,6 +37,13 @@ class ResponseHead(_Record):
     headers: list[tuple[bytes, bytes]]
 
 
+class Follow(_Record):
+    """Says that a call is traced, or that its reply is to have a Server-Timing header."""
+
+    trace: dict[str, str]  # W3C's headers, or none.
+    wants_timing: bool = False
+
+
 class Hello(_Record, tag=0):
     """Opens the link from each end. A worker answers only once it can serve."""
 
@@ -57,6 +64,8 @@ class Call(_Record, tag=1):
     is_reentrant: bool = False
     wants_plain: bool = False  # The result is to become JSON, so its exact types do not matter.
     is_suspect: bool = False  # It was running when a worker died, so it is to run alone.
+    queue_timeout_s: float = 0.0
+    follow: Follow | None = None
 
 
 class Cancel(_Record, tag=2):
@@ -124,6 +133,14 @@ class Goodbye(_Record, tag=10):
     """The worker is retiring. Send no more calls, and close the link once all are answered."""
 
 
+class Ask(_Record, tag=11):
+    """A question to the worker itself: "status", "changes" or "profile". It ends as a call does."""
+
+    id: int
+    topic: str
+    arguments: dict[str, Any]
+
+
 Message = (
     Hello
     | Call
@@ -136,4 +153,5 @@ Message = (
     | LoadReport
     | Started
     | Goodbye
+    | Ask
 )

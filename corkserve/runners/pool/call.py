@@ -27,6 +27,8 @@ class Call:
     head: RequestHead | None = None
     is_reentrant = False
     wants_plain = False
+    follow: messages.Follow | None = None
+    queue_timeout_s = 0.0  # How long it asks to wait at most, for strategies that take such a wish.
     scratch: Scratch | None = None  # Where a file in the result is written.
     connection: Connection | None = None
     router: Router[Connection] | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Protocol
+from typing import Any, Protocol
 
 from corkserve.dispatcher import Load
 from corkserve.exceptions import InternalServerError
@@ -61,8 +61,16 @@ class Connection(Link):
             call.is_reentrant,
             call.wants_plain,
             call.is_suspect,
+            call.queue_timeout_s,
+            call.follow,
         )
         self.send(message, buffers)
+
+    def ask(self, call: Call, topic: str, arguments: dict[str, Any]) -> None:
+        call.connection = self
+        call.id = self._last_id = self._last_id + 1
+        self._calls[call.id] = call
+        self.send(messages.Ask(call.id, topic, arguments))
 
     def end(self, call_id: int) -> Call | None:
         call = self._calls.pop(call_id, None)

@@ -19,7 +19,7 @@ class Gather:
         self._results: dict[_Part, Any] = {}
         whole.on_cancel = self._cancel_parts
 
-    def take(self, part: _Part, value: Any) -> None:
+    def take(self, part: _Part, value: Any, head: ResponseHead | None) -> None:
         self._results[part] = value
         if len(self._results) == len(self.parts):
             try:
@@ -27,7 +27,7 @@ class Gather:
             except Exception as error:
                 self._whole.on_error(error)
             else:
-                self._whole.on_result(joined, None)
+                self._whole.on_result(joined, head)  # At most the timings of the last part.
 
     def fail(self, error: BaseException) -> None:
         self._whole.cancel()
@@ -41,10 +41,11 @@ class Gather:
 class _Part(Call):
     def __init__(self, gather: Gather, whole: Call) -> None:
         super().__init__(whole.arrived_s, whole.deadline_s, whole.priority)
+        self.queue_timeout_s, self.follow = whole.queue_timeout_s, whole.follow
         self._gather = gather
 
     def on_result(self, value: Any, head: ResponseHead | None) -> None:
-        self._gather.take(self, value)
+        self._gather.take(self, value, head)
 
     def on_error(self, error: BaseException) -> None:
         self._gather.fail(error)

@@ -14,7 +14,7 @@ from corkserve.runners.link.payload import Payload, pack
 from corkserve.runners.pool.call import Call
 from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.gather import Gather
-from corkserve.runners.rows.batcher import Batcher
+from corkserve.runners.rows.batcher import Batcher, NoRows
 
 if TYPE_CHECKING:
     from corkserve.runners.pool.pool import WorkerPool
@@ -27,21 +27,31 @@ class MethodClient:
     """Sends one method's calls, each to the worker that is expected to finish it soonest."""
 
     def __init__(self, pool: WorkerPool, method: MethodDescription, deployment: Deployment) -> None:
-        policy = batch_policy(method, pool.settings, deployment.threads[pool.name])
-        self.router: Router[Connection] | None = Router(policy) if pool.has_choice else None
         self._name = method.name
         self._connections = pool.connections
-        self._policy = policy
-        self._is_retried = is_retried(method, pool.settings)
+        self.adopt(pool, method, deployment)
         self._label = f"{pool.name}.{method.name}"
         max_rows = deployment.settings.server.limits.request_rows
         self._batcher = Batcher(self._label, method.layout, max_rows) if method.layout else None
         self._waiting: dict[Call, Payload] = {}  # Until any worker is ready.
 
+    def adopt(self, pool: WorkerPool, method: MethodDescription, deployment: Deployment) -> None:
+        """Follow the pool's settings. A call in flight keeps the router that picked its worker."""
+        self._policy = batch_policy(method, pool.settings, deployment.threads[pool.name])
+        self._is_retried = is_retried(method, pool.settings)
+        self.router: Router[Connection] | None = None
+        if pool.has_choice:
+            self.router = Router(self._policy)
+            for connection in self._connections:
+                self.router.add(connection)
+
     def start(self, call: Call, arguments: dict[str, Any], is_plain: bool = False) -> None:
         """Raises, and sends nothing, if the arguments cannot be sent."""
         if self.router is not None and self._batcher is not None:
-            call.rows = self._batcher.count(arguments) or 1
+            try:
+                call.rows = self._batcher.count(arguments) or 1
+            except NoRows:  # The worker refuses it, and tells the operator why.
+                call.rows = 1
             policy = self._policy
             is_large = call.rows > policy.max_batch_size and policy.merge and policy.split_requests
             if is_large and len(self._connections) > 1:

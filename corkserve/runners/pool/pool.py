@@ -9,8 +9,10 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from corkserve.dispatcher import Load
+from corkserve.exceptions import WorkerLost
 from corkserve.runners.deployment import Deployment, takes_slot
 from corkserve.runners.description import RunnerDescription
+from corkserve.runners.live import POLL_S, live_settings
 from corkserve.runners.pool.call import Call
 from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.method import MethodClient
@@ -40,11 +42,8 @@ class WorkerPool:
         self._retired: list[Connection] = []
         self._handover_ends_s = 0.0
         self.methods = {n: MethodClient(self, m, deployment) for n, m in runner.methods.items()}
-        if deployment.threads[runner.name] == 1:  # Then a worker that is busy is busy for all.
-            names = [name for name, m in runner.methods.items() if takes_slot(m, self.settings)]
-            routers = [router for name in names if (router := self.methods[name].router)]
-            for router in routers:
-                router.siblings = [other for other in routers if other is not router]
+        self._runner, self._deployment = runner, deployment
+        self._introduce_routers()
 
     @property
     def can_serve(self) -> bool:
@@ -53,6 +52,15 @@ class WorkerPool:
     def open(self) -> None:
         if not self._tasks:
             self._tasks = [asyncio.create_task(self._keep_linked(dial)) for dial in self._dials]
+            if self._deployment.settings.server.admin_token is not None:
+                self._tasks.append(asyncio.create_task(self._follow_changes()))
+
+    def adopt_changes(self) -> None:
+        old, self.settings = self.settings, live_settings(self._deployment, self.name)
+        for name, batching in self.settings.methods.items():
+            if batching != old.methods[name]:
+                self.methods[name].adopt(self, self._runner.methods[name], self._deployment)
+                self._introduce_routers()
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -85,7 +93,22 @@ class WorkerPool:
             router.report(connection, load, time.monotonic())
 
     def on_orphan(self, call: Call, may_have_run: bool) -> None:
-        self.methods[call.method].recover(call, may_have_run)
+        if call.method:
+            self.methods[call.method].recover(call, may_have_run)
+        else:  # A question to the worker itself.
+            call.on_error(WorkerLost(f"A worker of {self.name} died before it answered."))
+
+    def _introduce_routers(self) -> None:
+        if self._deployment.threads[self.name] == 1:  # Then a worker that is busy is busy for all.
+            names = [n for n, m in self._runner.methods.items() if takes_slot(m, self.settings)]
+            routers = [router for name in names if (router := self.methods[name].router)]
+            for router in routers:
+                router.siblings = [other for other in routers if other is not router]
+
+    async def _follow_changes(self) -> None:
+        while True:
+            self.adopt_changes()
+            await asyncio.sleep(POLL_S)
 
     async def _keep_linked(self, dial: Dial) -> None:
         # The supervisor holds the listening socket, so connecting succeeds even while the worker

@@ -27,4 +27,5 @@ class Plan:
     processes: list[ProcessPlan]
     metrics_folder: Path
     summary: list[str]  # Printed under the URL once all is ready.
+    log_format: str
     keeps_planner: bool  # Deployment hooks may have started things that have to live on.

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from corkserve.observability.ledger import Ledger
-from corkserve.observability.logs import log
+from corkserve.observability.logs import log, set_log_format
 from corkserve.runners.processes import sockets
 from corkserve.runners.processes.child import Control
 from corkserve.runners.processes.launcher import LocalProcess
@@ -65,6 +65,7 @@ class Supervisor:
 
     async def _serve(self, folder: Path, stack: contextlib.ExitStack) -> None:
         plan = await self._plan(folder)
+        set_log_format(plan.log_format)
         self._grace_s = plan.grace_s
         http = self._http = sockets.listen_tcp(plan.host, plan.port, plan.backlog)
         stack.enter_context(http)

@@ -36,6 +36,10 @@ Arguments = dict[str, Any]
 _SCALARS = (str, bytes, int, float, type(None))
 
 
+class NoRows(InvalidArgument):
+    """A request has nothing to batch. The text names types and shapes, never data."""
+
+
 class _EndOfStream:
     def __repr__(self) -> str:
         return "corkserve.END_OF_STREAM"
@@ -66,9 +70,9 @@ class Batcher:
         try:
             counts = {n: count_rows(arguments[n], self._dim) for n in self.batched_names(arguments)}
         except NotRows as error:
-            raise InvalidArgument(f"{self._name} is batchable, but {error}.") from None
+            raise NoRows(f"{self._name} is batchable, but {error}.") from None
         if not counts:
-            raise InvalidArgument(f"{self._name} is batchable, but no argument holds rows.")
+            raise NoRows(f"{self._name} is batchable, but no argument holds rows.")
         if len(set(counts.values())) > 1:
             raise InvalidArgument(
                 f"The batched arguments of {self._name} need equal row counts, but have {counts}."

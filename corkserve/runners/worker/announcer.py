@@ -19,7 +19,7 @@ _WORTH_A_NOTICE_S = 0.001
 class Announcer:
     def __init__(self, method: str, is_retried: bool) -> None:
         self._method = method
-        self._is_retried = is_retried
+        self.is_retried = is_retried
         self._relying: set[Session] = set()  # They take a call with no notice as not started.
         self._suspects: list[Job] = []
 
@@ -32,7 +32,7 @@ class Announcer:
         if self._suspects:
             self._suspects = [job for job in self._suspects if not job.is_over]
         is_quick = run.batch is not None and 0 < run.batch.predicted_s < _WORTH_A_NOTICE_S
-        if is_quick and self._is_retried and not self._suspects:
+        if is_quick and self.is_retried and not self._suspects:
             while self._relying:
                 session = self._relying.pop()
                 session.send(Started(self._method, None))

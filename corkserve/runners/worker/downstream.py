@@ -17,7 +17,7 @@ from typing import Any
 
 from corkserve.exceptions import ConfigurationError, Overloaded
 from corkserve.runners.files import Scratch
-from corkserve.runners.link.messages import ResponseHead
+from corkserve.runners.link.messages import Follow, ResponseHead
 from corkserve.runners.pool.call import Call, timed_out
 from corkserve.runners.pool.pool import WorkerPool
 from corkserve.runners.worker.run import current_run
@@ -130,6 +130,8 @@ class DownstreamCall(Call):
         self.scratch = target.scratch if run is None else run.scratch
         # A thread that the user started has no run, and a method may be waiting for that thread.
         self.is_reentrant = target.is_own and (run is None or run.can_lend_slot)
+        if run is not None and run.tracing is not None:
+            self.follow = Follow(run.tracing.write())
         self._target = target
         self._deliver = deliver
         self._is_over = False

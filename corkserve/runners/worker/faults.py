@@ -10,11 +10,13 @@ from corkserve.exceptions import CorkserveException
 from corkserve.observability.logs import log
 
 
-def log_fault(name: str, error: BaseException, *, always: bool = False) -> None:
+def log_fault(
+    name: str, error: BaseException, *, always: bool = False, span: object = None
+) -> None:
     """Log what the caller will not be told. A 4xx or a refusal is the caller's news, not ours."""
     is_known = isinstance(error, CorkserveException)
     if always or not is_known or error.error_code in (500, 501, 502):  # type: ignore[attr-defined]
-        log.error("%s failed.", name, exc_info=error)
+        log.error("%s failed.", name, exc_info=error, extra={"span": span})
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,12 +13,16 @@ from corkserve.runners.link.failures import to_failure
 from corkserve.runners.link.payload import PICKLE_START, Buffer, Payload, unpack
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
     from corkserve.runners.worker.lane import Lane
     from corkserve.runners.worker.run import Run
     from corkserve.runners.worker.session import Session
 
 
 class Job(Request):
+    span: Span | None = None  # If it is traced.
+
     __slots__ = (
         "_buffers",
         "arguments",
@@ -28,6 +32,7 @@ class Job(Request):
         "is_over",
         "lane",
         "needs_copy",
+        "queue_timeout_s",
         "rows_answered",
         "run",
         "scratch",
@@ -39,6 +44,7 @@ class Job(Request):
         self, session: Session, lane: Lane, call: messages.Call, buffers: Sequence[Buffer]
     ) -> None:
         super().__init__(1, call.arrived_s, call.deadline_s, call.priority)
+        self.queue_timeout_s = call.queue_timeout_s
         self.session = session
         self.lane = lane
         self.call = call

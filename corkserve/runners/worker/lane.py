@@ -6,6 +6,7 @@ Everything here runs on the link's loop.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import math
 import time
@@ -19,18 +20,23 @@ from corkserve.exceptions import (
     Overloaded,
 )
 from corkserve.observability.logs import log
-from corkserve.observability.meters import CLIENT_LEFT, BatchMeter, MethodMeter, RequestMeter
+from corkserve.observability.meters import CLIENT_LEFT, RequestMeter
 from corkserve.runners.deployment import is_retried, takes_slot
 from corkserve.runners.description import MethodDescription
+from corkserve.runners.rows.batcher import NoRows
 from corkserve.runners.worker import settlement
 from corkserve.runners.worker.announcer import Announcer
 from corkserve.runners.worker.arbiter import Arbiter
 from corkserve.runners.worker.execution import Execution, Outcome
 from corkserve.runners.worker.faults import log_fault
+from corkserve.runners.worker.instruments import Instruments
 from corkserve.runners.worker.job import Job
+from corkserve.runners.worker.observer import Observer
 from corkserve.runners.worker.run import Piece, Run, current_run
 from corkserve.runners.worker.streaming import Stream
 from corkserve.runners.worker.threads import Threads
+
+_NOTHING_AROUND = contextlib.nullcontext()
 
 
 class Lane:
@@ -42,6 +48,7 @@ class Lane:
         policy: BatchPolicy,
         arbiter: Arbiter,
         threads: Threads,
+        instruments: Instruments,
     ) -> None:
         self.name = execution.name
         self.method = method
@@ -54,7 +61,8 @@ class Lane:
         # What needs neither a slot nor a batch has nothing to wait for.
         needs_queue = self.takes_slot or policy.merge
         self.dispatcher = CorkDispatcher(policy) if needs_queue else None
-        self.meter: MethodMeter | None = None
+        self.instruments = instruments
+        self.observer: Observer | None = None
         self.request_meter: RequestMeter | None = None
         self._batcher = execution.batcher
         # Callers within this worker who wait for a batch, and lend it their slots meanwhile.
@@ -66,6 +74,13 @@ class Lane:
         if needs_queue:
             arbiter.lanes.append(self)
 
+    def change(self, settings: RunnerSettings, policy: BatchPolicy) -> None:
+        self._announcer.is_retried = is_retried(self.method, settings)
+        if policy != self.policy:
+            if self.dispatcher is not None:
+                self.dispatcher.change_policy(policy)
+            self.policy, self._has_warned_late = policy, False
+
     def backlog_s(self, now_s: float) -> float:
         assert self.dispatcher is not None
         return self.dispatcher.backlog_s(now_s)
@@ -74,6 +89,8 @@ class Lane:
         try:
             self._measure(job)
         except Exception as error:
+            if isinstance(error, NoRows) and self.observer is not None:
+                self.observer.had_no_rows(error)
             self.fail_alone(job, error)
             return
         is_reentrant = job.call.is_reentrant
@@ -114,14 +131,14 @@ class Lane:
                 self._release(batch, needs_slot=not is_free)
             if batch is None or self.policy.concurrency == 1:
                 break
-        if self.meter is not None:
-            self.meter.queued[0] = dispatcher.queued
+        if self.observer is not None:
+            self.observer.meter.queued[0] = dispatcher.queued
         return math.inf if wake_at_s is None else wake_at_s
 
     def fail_alone(self, job: Job, error: BaseException) -> None:
         """Fail a job with an error that is known to be its own."""
         if not job.is_over:
-            log_fault(self.name, error)
+            log_fault(self.name, error, span=job.span)
             job.fail(error)
             self.withdraw(job)
 
@@ -149,8 +166,8 @@ class Lane:
 
     def _refuse(self, refusal: Refusal) -> None:
         reason = refusal.reason.value
-        if self.meter is not None:
-            self.meter.count_refusal(reason)
+        if self.observer is not None:
+            self.observer.refused(refusal)
         error = Overloaded(refusal.detail, reason=reason, retry_after_s=refusal.retry_after_s)
         cast(Job, refusal.request).fail(error)
 
@@ -160,10 +177,6 @@ class Lane:
             run.owns_slot = True
             self.arbiter.free_slots -= 1
         self._launch(run)
-        if isinstance(self.meter, BatchMeter) and not run.pieces[0][0].is_empty:
-            requests = len({job for job, _, _ in run.pieces})
-            padding_rows = batch.padded_rows - batch.rows
-            self.meter.count_batch(batch.rows, requests, padding_rows, batch.reason.value)
 
     def _launch(self, run: Run) -> None:
         for job, _, _ in run.pieces:
@@ -175,24 +188,34 @@ class Lane:
         if self.uses_user_loop:
             self.threads.on_user_loop(lambda: self.threads.spawn(self._run_task(run)))
         else:
-            work = functools.partial(self.threads.context.copy().run, self.execution.call, run)
+            call = self._call_instrumented if self.instruments.wanted else self.execution.call
+            work = functools.partial(self.threads.context.copy().run, call, run)
             self.threads.run(work, functools.partial(self._settle, run))
+
+    def _call_instrumented(self, run: Run) -> list[Outcome]:
+        with self.instruments.around(run):
+            return self.execution.call(run)
 
     async def _run_task(self, run: Run) -> None:
         current_run.set(run)
         run.task = asyncio.current_task()
         outcomes: list[Outcome] = []
-        error, started_s = None, time.perf_counter()
+        error = None
         try:
-            if run.is_cancelled:
-                raise asyncio.CancelledError
-            if self.method.is_stream:
-                outcomes = await Stream(run).drive()
-            else:
-                outcomes = await self.execution.call_async(run)
+            with self.instruments.around(run) if self.instruments.wanted else _NOTHING_AROUND:
+                started_s = time.perf_counter()
+                try:
+                    if run.is_cancelled:
+                        raise asyncio.CancelledError
+                    if self.method.is_stream:
+                        outcomes = await Stream(run).drive()
+                    else:
+                        outcomes = await self.execution.call_async(run)
+                finally:
+                    run.elapsed_s = time.perf_counter() - started_s
         except BaseException as raised:
             error = raised
-        run.task, run.elapsed_s = None, time.perf_counter() - started_s
+        run.task = None
         self.threads.link_loop.call_soon_threadsafe(self._settle, run, outcomes, error)
 
     def _settle(self, run: Run, outcomes: list[Outcome], error: BaseException | None) -> None:
@@ -201,12 +224,17 @@ class Lane:
         if self._is_timed:
             self.threads.pulse.end(run)
         if error is None:
+            settlement.answer(run, outcomes)
             if run.batch is not None and self.dispatcher is not None:
+                if not self.dispatcher.queued:  # No batch waits, so the replies come first.
+                    for session in {job.session for job, _, _ in run.pieces}:
+                        session.flush()
                 self.dispatcher.finish(run.batch, now_s, run.elapsed_s)
                 self._warn_if_late(run)
-            settlement.answer(run, outcomes)
         else:
             settlement.fail_or_retry(run, error, now_s)
+        if self.observer is not None:
+            self.observer.called(run, now_s, error is not None and not run.is_cancelled)
         for job, _, _ in run.pieces:
             job.run = None
         if run.afterwards is None or error is not None:
@@ -217,8 +245,6 @@ class Lane:
             self.arbiter.advance()
             if self.arbiter.load_listeners:
                 self.arbiter.report_load(self, now_s)
-            if isinstance(self.meter, BatchMeter) and self.dispatcher is not None:
-                self.meter.show_model(self.dispatcher)
 
     async def _follow_up(self, run: Run) -> None:
         assert run.afterwards is not None

@@ -14,6 +14,7 @@ from corkserve.runners.link.messages import RequestHead, ResponseHead
 from corkserve.runners.worker.job import Job
 
 if TYPE_CHECKING:
+    from corkserve.observability.otel.tracing import Tracing
     from corkserve.runners.worker.downstream import DownstreamCall
     from corkserve.runners.worker.lane import Lane
 
@@ -23,6 +24,8 @@ current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
 
 
 class Run:
+    tracing: Tracing | None = None  # Set while it is traced.
+
     def __init__(self, lane: Lane, pieces: Sequence[Piece], batch: Batch | None) -> None:
         self.lane = lane
         self.pieces = pieces

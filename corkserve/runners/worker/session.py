@@ -10,9 +10,11 @@ from corkserve.exceptions import CorkserveException, NotFound
 from corkserve.runners.link import messages
 from corkserve.runners.link.failures import to_failure
 from corkserve.runners.link.frames import Link
-from corkserve.runners.link.messages import Call, Cancel, Credit, Hello, Input, Message
+from corkserve.runners.link.messages import Ask, Call, Cancel, Credit, Hello, Input, Message
 from corkserve.runners.link.payload import unpack
 from corkserve.runners.worker.arbiter import Arbiter
+from corkserve.runners.worker.desk import Desk
+from corkserve.runners.worker.followed import FollowedJob
 from corkserve.runners.worker.job import Job
 from corkserve.runners.worker.lane import Lane
 
@@ -21,10 +23,11 @@ class Sessions:
     """What all of a worker's sessions share."""
 
     def __init__(
-        self, lanes: Mapping[str, Lane], arbiter: Arbiter, max_concurrency: int | None
+        self, lanes: Mapping[str, Lane], arbiter: Arbiter, desk: Desk, max_concurrency: int | None
     ) -> None:
         self.lanes = lanes
         self.arbiter = arbiter
+        self.desk = desk
         self.max_concurrency = max_concurrency
         self.job_count = 0
         self.open: set[Session] = set()
@@ -80,6 +83,8 @@ class Session(Link):
                 self._greet(message)
             elif isinstance(message, (Cancel, Credit, Input)):
                 self._follow_up(message)
+            elif isinstance(message, Ask):
+                self.sessions.desk.answer(self, message)
         # Once for all that came together, so that they can leave together.
         self.sessions.arbiter.advance()
 
@@ -97,7 +102,8 @@ class Session(Link):
         if lane is None:
             self.send(to_failure(call.id, NotFound(f"This worker has no method {call.method!r}.")))
             return
-        job = self.jobs[call.id] = Job(self, lane, call, buffers)
+        kind = Job if call.follow is None else FollowedJob
+        job = self.jobs[call.id] = kind(self, lane, call, buffers)
         sessions.job_count += 1
         if lane.request_meter is not None:
             lane.request_meter.in_progress[0] += 1
@@ -112,6 +118,7 @@ class Session(Link):
         buffers = self.take_buffers(message.buffer_count) if isinstance(message, Input) else ()
         job = self.jobs.get(message.id)
         if job is None:
+            self.sessions.desk.cancel(self, message.id)
             return
         if isinstance(message, Cancel):
             job.lane.cancel(job)

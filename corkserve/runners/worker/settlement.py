@@ -26,7 +26,7 @@ def answer(run: Run, outcomes: Sequence[Outcome]) -> None:
         head, outcomes = None, [error] * len(outcomes)
     for (job, start, stop), outcome in zip(run.pieces, outcomes, strict=True):
         if isinstance(outcome, BaseException):
-            lane.fail_alone(job, outcome)
+            _blame(run, job, outcome)
         elif stop - start == job.rows:
             job.succeed(outcome, head)
         elif not job.is_over:
@@ -68,7 +68,16 @@ def fail_or_retry(run: Run, error: BaseException, now_s: float) -> None:
             job.fail(InternalServerError(f"The batch of {lane.name} with this request failed."))
             lane.withdraw(job)
     for job in failed:
-        lane.fail_alone(job, error)
+        if is_public:
+            lane.fail_alone(job, error)
+        else:
+            _blame(run, job, error)
+
+
+def _blame(run: Run, job: Job, error: BaseException) -> None:
+    if run.lane.observer is not None and not job.is_over:
+        run.lane.observer.failed_alone(run)
+    run.lane.fail_alone(job, error)
 
 
 def _retry(run: Run, error: BaseException, now_s: float) -> list[Job]:

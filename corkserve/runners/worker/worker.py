@@ -9,16 +9,19 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import dataclasses
+import functools
 import math
 import socket
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import uvloop
 
+from corkserve.dispatcher import BatchPolicy
+from corkserve.observability.gpu import show_gpu_memory
 from corkserve.observability.ledger import Ledger
-from corkserve.observability.logs import log
+from corkserve.observability.logs import adopt_logger, log
 from corkserve.observability.meters import (
     RUNNER_NAMESPACE,
     SERVICE_NAMESPACE,
@@ -27,19 +30,27 @@ from corkserve.observability.meters import (
     RequestMeter,
     identity_labels,
 )
+from corkserve.observability.otel import choices
 from corkserve.runners.deployment import Deployment, batch_policy, share_of
 from corkserve.runners.description import MethodDescription, RunnerDescription
 from corkserve.runners.files import Scratch
+from corkserve.runners.live import live_settings
 from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.pool import WorkerPool
 from corkserve.runners.worker.arbiter import Arbiter
+from corkserve.runners.worker.desk import Desk
 from corkserve.runners.worker.downstream import Downstream
 from corkserve.runners.worker.execution import Execution
+from corkserve.runners.worker.instruments import Instruments
 from corkserve.runners.worker.lane import Lane
+from corkserve.runners.worker.observer import Observer
 from corkserve.runners.worker.pulse import Pulse
 from corkserve.runners.worker.session import Session, Sessions
 from corkserve.runners.worker.threads import Threads
 from corkserve.runners.worker.warmup import warm_up
+
+if TYPE_CHECKING:
+    from corkserve.observability.otel.tracing import Tracing
 
 T = TypeVar("T")
 
@@ -68,7 +79,7 @@ class Worker:
         self.instance: Any = None
         self.state: dict[str, Any] = {}  # For the user's code, for as long as the worker lives.
         self.is_serving = False
-        self._settings = deployment.settings.runners[runner.name]
+        self._settings = live_settings(deployment, runner.name)
         self._worker_count = len(deployment.sockets[runner.name])
         self._loop = uvloop.new_event_loop()
         cell = memoryview(bytearray(8)).cast("d") if pulse_cell is None else pulse_cell
@@ -82,6 +93,7 @@ class Worker:
         self._downstream[runner.name] = Downstream(own_pool, self._loop, self._scratch, True)
         self._server: asyncio.AbstractServer | None = None
         self._sessions: Sessions | None = None
+        self._tracing: Tracing | None = None
 
     def downstream(self, runner_name: str) -> Downstream | None:
         """The way to call a dependency, or this very worker."""
@@ -95,7 +107,7 @@ class Worker:
         token = _current.set(self)
         try:
             lanes = self._load(ledger)
-            self._on_link_loop(self._listen(listener, lanes))
+            self._on_link_loop(self._listen(listener, lanes, ledger))
             self.is_serving = True
             on_ready()
             self._threads.serve_first()
@@ -111,6 +123,8 @@ class Worker:
             self._loop.close()
             self._scratch.remove()
             ledger.close()
+            if self._tracing is not None:
+                self._tracing.close()
 
     def stop(self) -> None:
         """Answer all accepted calls, run the shutdown hooks, and return from `run`.
@@ -141,12 +155,23 @@ class Worker:
             self._build()
         for hook in self.runner.on_startup:
             threads.complete(threads.context.run(hook, self.instance))
+        self._start_tracing()
         slots = self.deployment.threads[self.runner.name]
         self._arbiter = Arbiter(slots, threads)
         lanes = {name: self._lane(m, slots, ledger) for name, m in self.runner.methods.items()}
         for lane in lanes.values():
             threads.context.copy().run(warm_up, lane)
         return lanes
+
+    def _start_tracing(self) -> None:
+        settings = self.deployment.settings.server
+        if choices.exports_traces(settings):
+            from corkserve.observability.otel import tracing
+
+            adopt_logger("opentelemetry")
+            self._tracing = tracing.Tracing(settings.tracing, self.runner.name)
+            if Worker.of_process is self:
+                self._tracing.share_with_user()
 
     def _open_dependencies(self) -> None:
         for each in self.runner.dependencies:
@@ -159,36 +184,50 @@ class Worker:
     async def _build_on_loop(self) -> None:
         self._build()
 
-    def _lane(self, method: MethodDescription, slots: int, ledger: Ledger) -> Lane:
-        policy = batch_policy(method, self._settings, slots)
+    def _policy(self, method: MethodDescription) -> BatchPolicy:
+        policy = batch_policy(method, self._settings, self.deployment.threads[self.runner.name])
         if policy.max_queue_size is not None:
             share = share_of(policy.max_queue_size, self.index, self._worker_count)
             policy = dataclasses.replace(policy, max_queue_size=share)
+        return policy
+
+    def _adopt_changes(self, lanes: dict[str, Lane]) -> None:
+        old, self._settings = self._settings, live_settings(self.deployment, self.runner.name)
+        if self._settings != old:
+            for lane in lanes.values():
+                lane.change(self._settings, self._policy(lane.method))
+            self._arbiter.advance()
+
+    def _lane(self, method: MethodDescription, slots: int, ledger: Ledger) -> Lane:
+        policy, instruments = self._policy(method), Instruments(self._tracing)
         max_rows = self.deployment.settings.server.limits.request_rows
         execution = Execution(f"{self.runner.name}.{method.name}", method, self.instance, max_rows)
-        lane = Lane(method, self._settings, execution, policy, self._arbiter, self._threads)
+        lane = Lane(
+            method, self._settings, execution, policy, self._arbiter, self._threads, instruments
+        )
         if self._settings.metrics.enabled and not method.is_internal:
-            self._add_meters(lane, ledger)
+            self._add_meters(lane, ledger, slots)
         return lane
 
-    def _add_meters(self, lane: Lane, ledger: Ledger) -> None:
-        runner, method = self.runner, lane.method
+    def _identity(self) -> dict[str, str]:
+        runner = self.runner
         identity = identity_labels(self.deployment.service_name, runner.name)
         if runner.kind == "service":
             identity["service_name"] = runner.shown_name or runner.name
+        return identity
+
+    def _add_meters(self, lane: Lane, ledger: Ledger, slots: int) -> None:
+        runner, method, identity = self.runner, lane.method, self._identity()
         labels = {**identity, "worker_index": str(self.index), "method_name": method.name}
         if method.layout is None:
-            lane.meter = MethodMeter(ledger, labels)
+            meter = MethodMeter(ledger, labels)
         else:
-            largest = max(
-                self._settings.methods[m.name].max_batch_size
-                for m in runner.methods.values()
-                if m.layout is not None
-            )
-            lane.meter = BatchMeter(ledger, labels, largest)
-            if lane.dispatcher is not None:
-                lane.meter.show_model(lane.dispatcher)
-        if runner.name != self.deployment.name:  # The API server counts the entry's requests.
+            # As the server started: a series keeps its bounds through live changes and restarts.
+            first = self.deployment.settings.runners[runner.name].methods
+            largest = max(first[m.name].max_batch_size for m in runner.methods.values() if m.layout)
+            meter = BatchMeter(ledger, labels, largest)
+        lane.observer = Observer(lane, meter, slots)
+        if runner.name not in (self.deployment.name, *self.deployment.peers):
             default = SERVICE_NAMESPACE if runner.kind == "service" else RUNNER_NAMESPACE
             lane.request_meter = RequestMeter(
                 ledger,
@@ -198,13 +237,19 @@ class Worker:
                 self.deployment.settings.server.metrics.duration_buckets_s,
             )
 
-    async def _listen(self, listener: socket.socket, lanes: dict[str, Lane]) -> None:
+    async def _listen(
+        self, listener: socket.socket, lanes: dict[str, Lane], ledger: Ledger
+    ) -> None:
         limit = self._settings.traffic.max_concurrency
-        if limit is not None and self.runner.name != self.deployment.name:
+        is_entry = self.runner.name == self.deployment.name and self.runner.kind == "service"
+        if limit is not None and not is_entry:
             limit = math.ceil(limit / self._worker_count)
         else:  # The API server enforces the entry's.
             limit = None
-        sessions = self._sessions = Sessions(lanes, self._arbiter, limit)
+        labels = {**self._identity(), "worker_index": str(self.index)}
+        show_memory = functools.partial(show_gpu_memory, ledger, labels)
+        desk = Desk(lanes, functools.partial(self._adopt_changes, lanes), show_memory)
+        sessions = self._sessions = Sessions(lanes, self._arbiter, desk, limit)
         self._threads.pulse.beat()
         # Not `create_unix_server`, which would unlink the path that a successor will listen on.
         self._server = await self._loop.create_server(lambda: Session(sessions), sock=listener)

@@ -1,0 +1,77 @@
+"""How `doctor`, `set` and `profile` reach a running server."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    import httpx
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEFAULT_URL = "http://127.0.0.1:3000"
+_MOST_SHOWN = 200
+
+method_option = click.option(
+    "--method", help="Service.method, or either half. Not needed if only one is batched."
+)
+
+
+def access_options(token_kind: str) -> Callable[[F], F]:
+    """`token_kind` is "auth" or "admin". The admin token serves for both."""
+    variables = dict.fromkeys(f"CORKSERVE_{kind.upper()}_TOKEN" for kind in (token_kind, "admin"))
+    token = click.option(
+        "--token",
+        envvar=list(variables),
+        show_envvar=True,
+        help=f"The server's api_server.{token_kind}_token.",
+    )
+    ca_file = click.option(
+        "--ca-file",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="Trust these authorities for HTTPS.",
+    )
+    return lambda command: token(ca_file(command))
+
+
+def request(
+    url: str,
+    page: str,
+    token: str | None,
+    ca_file: Path | None,
+    body: object = None,
+    patience_s: float = 30,
+) -> httpx.Response:
+    """Gets one of the pages under /corkserve, or posts `body` to it."""
+    import httpx
+
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/status")
+    if token and not (token.isascii() and token.strip().isprintable()):
+        raise click.UsageError("The token may hold only printable ASCII characters.")
+    try:
+        response = httpx.request(
+            "GET" if body is None else "POST",
+            f"{url}/corkserve/{page}",
+            json=body,
+            headers={"authorization": f"Bearer {token.strip()}"} if token else {},
+            verify=url.startswith("https") and ssl.create_default_context(cafile=ca_file),
+            timeout=patience_s,
+            trust_env=False,
+        )
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, OverflowError) as error:
+        raise click.ClickException(f"{url} does not answer: {error}. Is it serving?") from None
+    if response.is_success:
+        return response
+    try:
+        text = response.json()["error"]
+    except (ValueError, KeyError, TypeError):
+        text = (
+            f"{response.text[:_MOST_SHOWN]!r}. Give the URL of a corkserve server, with no route."
+        )
+    advice = " Give it with --token." if response.status_code == 401 else ""
+    raise click.ClickException(f"{url} answered {response.status_code}: {text}{advice}")

@@ -1,0 +1,47 @@
+"""Checks a change to the batching settings of a running server, as start-up checks a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from corkserve.configuration import build, keys
+from corkserve.configuration.layers import Assignment, Layer, Layers
+from corkserve.configuration.placement import Scope
+from corkserve.configuration.precedence import pick_winners
+from corkserve.configuration.settings import BatchingSettings
+from corkserve.exceptions import ConfigurationError
+
+_SOURCE = "live change"
+
+
+def change_batching(
+    runner: str, method: str, current: BatchingSettings, changes: Mapping[str, Any]
+) -> BatchingSettings:
+    """`current`, with `changes` as they would be written under `batching`."""
+    scope, label = Scope("services", runner, method), f"{runner}.{method}"
+    layers = Layers((), {})
+    layers.read_for_method(scope, changes, _SOURCE)
+    if not layers.assignments:
+        raise ConfigurationError("Name a batching setting and its value, such as max_batch_size.")
+    for each in layers.assignments:
+        if each.key == "batching.enabled":
+            raise ConfigurationError(
+                "batching.enabled changes only with a restart. Set max_batch_size to 1 instead."
+            )
+        if keys.needs_batchable(each.key) and not current.enabled:
+            raise ConfigurationError(f"{label} is not batched, so {each.key} means nothing to it.")
+        # Whoever may tune a server may not thereby run code in it.
+        is_import = each.key == keys.STRATEGY and not each.value.isidentifier()
+        if is_import and each.value != current.strategy:
+            raise ConfigurationError("A live change can choose only a built-in strategy.")
+    winners = pick_winners([*_assignments(scope, current), *layers.assignments])
+    return build.batching_settings(label, winners)
+
+
+def _assignments(scope: Scope, current: BatchingSettings) -> Iterator[Assignment]:
+    values = dict(vars(current), buckets=current.buckets or None)
+    for name, value in values.pop("strategy_options").items():
+        values[f"strategy_options.{name}"] = value
+    for name, value in values.items():
+        yield Assignment(Layer.CODE, scope, f"batching.{name}", value, "the running server")

@@ -1,0 +1,73 @@
+"""Describes an application and its settings for the findings and the status page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from corkserve._version import __version__
+from corkserve.framework.application import Application
+from corkserve.observability.snapshot import Caller, MethodStatus, Snapshot
+from corkserve.runners.deployment import Deployment, is_merged, takes_slot
+from corkserve.runners.description import RunnerDescription
+from corkserve.runners.live import live_settings
+
+
+def describe(application: Application, deployment: Deployment) -> Snapshot:
+    """All that is known with no traffic."""
+    runners = application.runners
+    methods = [each for runner in runners for each in _methods(runner, runners, deployment)]
+    return Snapshot(deployment.service_name, __version__, methods)
+
+
+def _methods(
+    runner: RunnerDescription, runners: list[RunnerDescription], deployment: Deployment
+) -> Iterator[MethodStatus]:
+    settings = live_settings(deployment, runner.name)
+    limits = {_section(runner): settings.traffic.max_concurrency}
+    # The server's limit is the entry service's own, if there is one.
+    front = _section(runners[0]) if runners[0].kind == "service" else "api_server"
+    limits[front] = limits.get(front) or deployment.settings.server.traffic.max_concurrency
+    for name, method in runner.methods.items():
+        if method.is_internal:
+            continue
+        batching, is_batched = settings.methods[name], is_merged(method, settings)
+        threads = deployment.threads[runner.name] if takes_slot(method, settings) else None
+        strategy = getattr(batching.strategy, "__name__", batching.strategy)
+        yield MethodStatus(
+            runner=runner.name,
+            method=name,
+            section=_section(runner),
+            is_batchable=method.layout is not None,
+            is_batched=is_batched,
+            is_stream=method.is_stream,
+            is_measured=settings.metrics.enabled,
+            workers=len(deployment.sockets[runner.name]),
+            calls_at_once=1 if is_batched else threads,
+            max_batch_size=batching.max_batch_size,
+            max_latency_ms=batching.max_latency_ms if is_batched else None,
+            timeout_s=settings.traffic.timeout_s,
+            batching=dict(vars(batching), strategy=strategy),
+            concurrency=settings.traffic.concurrency,
+            concurrency_limits={
+                f"{section}.traffic.max_concurrency": n for section, n in limits.items() if n
+            },
+            callers=list(_callers(runner, runners, deployment)) if method.layout else [],
+        )
+
+
+def _callers(
+    callee: RunnerDescription, runners: list[RunnerDescription], deployment: Deployment
+) -> Iterator[Caller]:
+    for runner in runners:
+        serial = [
+            name
+            for name, method in runner.methods.items()
+            if not (method.is_async or method.is_internal or method.layout)
+        ]
+        if serial and callee in runner.dependencies:
+            workers, threads = len(deployment.sockets[runner.name]), deployment.threads[runner.name]
+            yield Caller(runner.name, _section(runner), serial[0], workers, threads)
+
+
+def _section(runner: RunnerDescription) -> str:
+    return f"{runner.kind}s.{runner.name}"

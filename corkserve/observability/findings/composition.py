@@ -1,0 +1,171 @@
+"""Findings about what goes into a method's batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from corkserve.observability.findings.evidence import ENOUGH, ms, share
+from corkserve.observability.snapshot import Activity, Finding, MethodStatus
+
+_WORTHWHILE_GAIN = 1.15
+
+
+def no_rows(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    if activity.no_rows_error is not None:
+        yield Finding(
+            "unbatchable_type",
+            "warning",
+            method.name,
+            "A parameter's type cannot be batched",
+            f"Requests were refused: {activity.no_rows_error}",
+            "Make the batched parameter a list, array, tensor or data frame, or teach corkserve "
+            "the type with a BatchContainer.",
+        )
+
+
+def fragmented(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    recent = activity.recent
+    parted = max(recent.parted_by_options, recent.parted_by_shapes)
+    if not method.is_batched or recent.calls < ENOUGH or parted < recent.calls / 2:
+        return
+    what, fix = "shapes", "Set pad_value on the method, so that unequal lengths share a batch."
+    if parted == recent.parted_by_options:
+        what = "options"
+        fix = (
+            "Requests merge only if all their other arguments are equal. Have callers send the "
+            "same values, or take one value a row in a list that is marked Batched."
+        )
+    yield Finding(
+        "fragmented",
+        "warning",
+        method.name,
+        f"Different {what} fragment the batches",
+        f"{parted} of the last {recent.calls} calls held requests that a batch with room had left "
+        f"behind, for their {what}. The mean batch is {recent.rows / recent.calls:.1f} rows.",
+        fix,
+    )
+
+
+def never_overlap(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    recent = activity.recent
+    can_merge = method.is_batched and recent.full_calls < recent.calls / 2
+    if can_merge and recent.calls >= 2 * ENOUGH and not recent.overlapping_calls:
+        yield Finding(
+            "never_overlap",
+            "note",
+            method.name,
+            "Requests never overlap",
+            f"Each of the last {recent.requests} requests came after the one before had been "
+            "answered, so there was nothing to batch it with.",
+            "No setting helps. Send requests concurrently, or several rows in each. "
+            "`corkserve bench --concurrency 1,8,64` shows what that gains.",
+        )
+
+
+def at_the_cap(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    recent, curve, size = activity.recent, activity.curve, method.max_batch_size
+    if curve is None or method.max_latency_ms is None or recent.calls < ENOUGH:
+        return
+    # Without a wait beyond the batch ahead, there are no more rows to put in a larger one.
+    is_pressed = recent.full_calls >= 0.8 * recent.calls and recent.wait_s > recent.latency_s / 3
+    gain = 2 * curve.line_ms(size) / curve.line_ms(2 * size)
+    has_room = 2 * curve.line_ms(2 * size) < method.max_latency_ms
+    if is_pressed and has_room and gain >= _WORTHWHILE_GAIN:
+        yield Finding(
+            "at_the_cap",
+            "warning",
+            method.name,
+            "Batches are always full, and there is room for larger ones",
+            f"{recent.full_calls} of the last {recent.calls} batches had all {size} rows, while "
+            f"more waited. By the fitted curve, {2 * size} rows would take "
+            f"{ms(curve.line_ms(2 * size))} and serve {gain:.1f} times as many a second.",
+            "Raise max_batch_size, if memory allows.",
+            {method.key("max_batch_size"): 2 * size},
+        )
+
+
+def no_gain(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    curve, sizes = activity.curve, {rows for rows, _ in activity.timings}
+    if curve is None or not method.is_batched or activity.recent.calls < ENOUGH:
+        return
+    largest = max(sizes)
+    gain = largest * curve.line_ms(1) / curve.line_ms(largest)
+    # Timings of one size cannot tell a fixed cost from a row's. And a model that takes
+    # microseconds gains from batches all the same, in the server around it.
+    is_known = largest >= 2 * min(sizes) and curve.line_ms(1) >= 0.5
+    if is_known and gain < _WORTHWHILE_GAIN:
+        yield Finding(
+            "no_gain",
+            "note",
+            method.name,
+            "Batching cannot help this model",
+            f"A batch costs {ms(curve.fixed_ms)} plus {ms(curve.per_row_ms)} a row, so "
+            f"{largest} rows together are only {gain - 1:.0%} faster than one by one.",
+            "Make the model work on all its rows at once, not in a loop. Otherwise only more "
+            "workers add throughput.",
+            {f"{method.section}.workers": method.workers + 1},
+        )
+
+
+def bucket_waste(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    recent, buckets = activity.recent, method.batching["buckets"]
+    computed = recent.rows + recent.padding_rows
+    if recent.calls < ENOUGH or recent.padding_rows <= 0.3 * computed:
+        return
+    padded = sorted(rows for rows, _ in activity.timings if rows not in buckets)
+    usual = padded[len(padded) // 2]
+    yield Finding(
+        "bucket_waste",
+        "warning",
+        method.name,
+        "Buckets waste the model on padding",
+        f"{share(recent.padding_rows, computed)} of the rows computed were padding. A batch often "
+        f"has {usual}, and the buckets are {list(buckets)}.",
+        "Add a bucket of that size.",
+        {method.key("buckets"): sorted({*buckets, usual})},
+    )
+
+
+def length_waste(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    recent = activity.recent
+    if recent.calls >= ENOUGH and recent.length < 0.5 * recent.padded_length:
+        yield Finding(
+            "length_waste",
+            "note",
+            method.name,
+            "Unequal lengths waste the model on padding",
+            f"Padding each row to its batch's longest made up "
+            f"{share(recent.padded_length - recent.length, recent.padded_length)} of the input.",
+            "Cap rows times longest length, so that a long row takes few others with it, or "
+            "truncate the longest inputs.",
+            {method.key("max_batch_cost"): max(1, 2 * recent.length // recent.calls)},
+        )
+
+
+def requests_split(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    recent = activity.recent
+    is_usual = recent.split_requests >= max(3, recent.requests / 5)
+    if is_usual and recent.largest_request_rows > method.max_batch_size:
+        yield Finding(
+            "requests_split",
+            "note",
+            method.name,
+            "Requests that are already batches are being split",
+            f"{recent.split_requests} of the last {recent.requests} requests had more rows than "
+            f"max_batch_size, {method.max_batch_size}. The largest had "
+            f"{recent.largest_request_rows}.",
+            "Raise max_batch_size, if memory allows.",
+            {method.key("max_batch_size"): recent.largest_request_rows},
+        )
+
+
+CHECKS = (
+    no_rows,
+    fragmented,
+    never_overlap,
+    at_the_cap,
+    no_gain,
+    bucket_waste,
+    length_waste,
+    requests_split,
+)

@@ -1,0 +1,105 @@
+"""Findings about time, memory and capacity."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from corkserve.observability.findings.evidence import ENOUGH, mostly_waits, ms, share
+from corkserve.observability.snapshot import Activity, Finding, MethodStatus
+
+_AIMED_UTILISATION = 0.8
+
+
+def workers_silent(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    if activity.workers < method.workers:
+        yield Finding(
+            "worker_silent",
+            "warning",
+            method.name,
+            "A worker does not answer",
+            f"{method.workers - activity.workers} of {method.workers} workers did not report. One "
+            "may be restarting, stopped, or in a call that holds the GIL.",
+            "See the server's log. A hung worker is replaced after batch_timeout_s.",
+        )
+
+
+def target_too_low(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    if method.max_latency_ms is None or method.is_stream or len(activity.timings) < 2:
+        return
+    quickest_ms = min(elapsed_ms for _, elapsed_ms in activity.timings)
+    if quickest_ms > method.max_latency_ms:
+        yield Finding(
+            "target_too_low",
+            "warning",
+            method.name,
+            "max_latency_ms is below the model's own time",
+            f"The quickest call took {ms(quickest_ms)}, and max_latency_ms is "
+            f"{method.max_latency_ms:g}. So a request runs only if it finds its worker empty.",
+            "Allow for the batch ahead as well as the request's own.",
+            {method.key("max_latency_ms"): math.ceil(0.3 * quickest_ms) * 10},
+        )
+
+
+def memory_ceiling(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    if activity.ceiling_rows is not None:
+        yield Finding(
+            "memory_ceiling",
+            "warning",
+            method.name,
+            "Batches ran out of memory",
+            f"They are now kept to {activity.ceiling_rows} rows, though max_batch_size is "
+            f"{method.max_batch_size}. Each try at a larger one may cost a failed call.",
+            "Lower max_batch_size, or set max_batch_cost if long rows are the cause.",
+            {method.key("max_batch_size"): activity.ceiling_rows},
+        )
+
+
+def queue_dominates(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    if not mostly_waits(activity):
+        return
+    recent = activity.recent
+    fix = "Add a worker, if there is a core or GPU for it."
+    settings: dict[str, object] = {f"{method.section}.workers": method.workers + 1}
+    is_idle = recent.model_s < 0.5 * recent.seconds * method.workers
+    if is_idle and method.is_batched and method.batching["strategy"] != "adaptive":
+        fix = "The workers are mostly idle: it is the strategy that holds requests back."
+        settings = {method.key("strategy"): "adaptive"}
+    yield Finding(
+        "queue_dominates",
+        "warning",
+        method.name,
+        "Waiting dominates the latency",
+        f"Requests wait {ms(1000 * recent.wait_s / recent.requests)} on average, which is "
+        f"{share(recent.wait_s, recent.latency_s)} of their latency.",
+        fix,
+        settings,
+    )
+
+
+def overload(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    recent = activity.recent
+    offered = recent.requests + recent.refused
+    if recent.refused < max(ENOUGH, 0.02 * offered) or not recent.requests:
+        return
+    offered_per_s = offered / recent.seconds
+    each_per_s = recent.requests / recent.model_s * (method.calls_at_once or 1)
+    needed = max(method.workers + 1, math.ceil(offered_per_s / each_per_s / _AIMED_UTILISATION))
+    # Little's law: a queue that drains at this rate, in the time that the model leaves over.
+    target_s = min((method.max_latency_ms or math.inf) / 1000, method.timeout_s)
+    spare_s = max(target_s - recent.model_s / recent.calls, 0)
+    bound = math.floor(needed * each_per_s * spare_s)
+    yield Finding(
+        "overload",
+        "warning",
+        method.name,
+        "The method is overloaded",
+        f"{recent.refused} of the last {offered} requests were refused. They came at "
+        f"{offered_per_s:,.0f} a second, and a worker serves {each_per_s:,.0f}.",
+        f"That load needs {needed} workers, here or in other replicas. By Little's law, up to "
+        f"{bound} requests can then wait and still be answered within {ms(1000 * target_s)}.",
+        {f"{method.section}.workers": needed, method.key("max_queue_size"): bound},
+    )
+
+
+CHECKS = (workers_silent, target_too_low, memory_ceiling, queue_dominates, overload)

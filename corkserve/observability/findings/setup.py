@@ -1,0 +1,115 @@
+"""Findings about how a service is declared and configured. Most need no traffic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from corkserve.observability.findings.evidence import mostly_waits, share
+from corkserve.observability.snapshot import Caller, Finding, MethodStatus, Snapshot
+
+
+def not_batchable(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:
+    # A plain method in front of a batchable one is the usual shape of a pipeline.
+    is_front = any(c.runner == method.runner for each in snapshot.methods for c in each.callers)
+    if method.is_batchable or is_front:
+        return
+    title = "The method is not declared batchable"
+    fix = "If its model can take many rows at once, take a list or array and set batchable=True."
+    if method.activity is not None and mostly_waits(method.activity):
+        recent = method.activity.recent
+        evidence = (
+            f"Its requests run one by one, and spend {share(recent.wait_s, recent.latency_s)} of "
+            "their time waiting for each other."
+        )
+        yield Finding("not_batchable", "warning", method.name, title, evidence, fix)
+    elif method is snapshot.methods[0] and not any(m.is_batchable for m in snapshot.methods):
+        evidence = f"No method of {snapshot.service} is batchable, so every request runs alone."
+        yield Finding("not_batchable", "note", method.name, title, evidence, fix)
+
+
+def batching_disabled(method: MethodStatus, _: Snapshot) -> Iterator[Finding]:
+    if method.is_batchable and not method.is_batched:
+        yield Finding(
+            "batching_disabled",
+            "warning" if mostly_waits(method.activity) else "note",
+            method.name,
+            "Batching is turned off",
+            "The method is batchable, but batching.enabled is false, so every request runs alone.",
+            "Remove that setting. `corkserve config` shows where it comes from.",
+            {method.key("enabled"): True},
+        )
+
+
+def starvers(method: MethodStatus, snapshot: Snapshot) -> Iterator[tuple[Caller, int]]:
+    """The callers that have too few threads to fill a batch, and how many calls each can make."""
+    for caller in method.callers if method.is_batched else ():
+        at_once = caller.workers * caller.threads
+        own = (each.activity for each in snapshot.methods if each.runner == caller.runner)
+        is_short = caller.threads == 1 or any(map(mostly_waits, own))
+        if is_short and at_once < method.workers * method.max_batch_size:
+            yield caller, at_once
+
+
+def starved_by_threads(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:
+    for caller, at_once in starvers(method, snapshot):
+        yield Finding(
+            "starved_by_threads",
+            "warning",
+            method.name,
+            "A caller's threads starve the batches",
+            f"{caller.runner}.{caller.method} is sync and has threads={caller.threads}, so it "
+            f"makes {at_once} call{'s' * (at_once > 1)} at a time, and a batch holds "
+            f"{method.max_batch_size} rows.",
+            f'Set threads="auto" on {caller.runner} if its methods are safe to run at once, or '
+            "make the method async.",
+            {f"{caller.section}.threads": "auto"},
+        )
+
+
+def starved_by_limit(method: MethodStatus, _: Snapshot) -> Iterator[Finding]:
+    low = {key: n for key, n in method.concurrency_limits.items() if n < method.max_batch_size}
+    if method.is_batched and low:
+        yield Finding(
+            "starved_by_limit",
+            "warning",
+            method.name,
+            "A concurrency limit starves the batches",
+            f"batching.max_batch_size is {method.max_batch_size} but traffic.max_concurrency is "
+            f"{min(low.values())}, so one-row requests can never fill a batch.",
+            "Admit enough requests for one batch to run while the next fills, or lower "
+            "max_batch_size.",
+            dict.fromkeys(low, 2 * method.workers * method.max_batch_size),
+        )
+
+
+def concurrency_mismatch(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:
+    batched = [m for m in snapshot.methods if m.runner == method.runner and m.is_batched]
+    if method.concurrency is None or not batched or method is not batched[0]:
+        return
+    hint, wanted = method.concurrency, method.workers * method.max_batch_size
+    if all(hint != method.workers * each.max_batch_size for each in batched):
+        effect = (
+            f"add replicas while batches are {math.floor(100 * hint / wanted)}% full"
+            if hint < wanted
+            else "let requests queue before it adds a replica"
+        )
+        yield Finding(
+            "concurrency_mismatch",
+            "note",
+            method.name,
+            "traffic.concurrency differs from the batch size",
+            f"traffic.concurrency is {hint}, but a replica runs {wanted} rows at once "
+            f"(max_batch_size times workers). An autoscaler will {effect}.",
+            "Make them equal, unless requests hold several rows each.",
+            {f"{method.section}.traffic.concurrency": wanted},
+        )
+
+
+CHECKS = (
+    not_batchable,
+    batching_disabled,
+    starved_by_threads,
+    starved_by_limit,
+    concurrency_mismatch,
+)

@@ -1,0 +1,146 @@
+"""A method's last calls, and their summary.
+
+Serving only appends a tuple for each call. Everything else is worked out when somebody asks.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from corkserve.dispatcher import CostModel
+from corkserve.observability.snapshot import Activity, Curve, Recent, Second
+
+RECENT_S = 300.0
+_RECENT_CALLS = 256
+_TIMELINE_S = 120
+_CURVE_POINTS = 64
+_PERCENTILES = (50, 95, 99)
+_LARGEST_WINS = ("seconds", "largest_request_rows")
+
+
+class CallRecord(NamedTuple):
+    ended_s: float
+    elapsed_s: float
+    rows: int
+    padded_rows: int
+    requests: int  # Those whose last row was in it.
+    wait_s: float  # Summed over those.
+    longest_wait_s: float
+    some_waits_s: Sequence[float]
+    split_rows: Sequence[int]  # The sizes of those that were too large for one batch.
+    group: tuple[int, int]  # Hashes of the whole group, and of its options.
+    lengths: tuple[int, int]  # Of the longest row, and of all.
+    late: int
+    refused: int  # Since the call before.
+
+
+# One worker's activity, and some latencies in milliseconds, each with the requests it stands for.
+Report = tuple[Activity, list[tuple[float, float]]]
+
+
+class History:
+    def __init__(self) -> None:
+        self.calls: deque[tuple[object, ...]] = deque(maxlen=_RECENT_CALLS)  # As `CallRecord`.
+        self.timeline: deque[Second] = deque(maxlen=_TIMELINE_S)
+
+    def report(self, full_rows: int, refused_since: int) -> Report:
+        since_s = time.monotonic() - RECENT_S
+        calls = [call for call in map(CallRecord._make, self.calls) if call.ended_s > since_s]
+        activity = Activity(1, recent=_totals(calls, full_rows), timeline=list(self.timeline))
+        activity.recent.refused += refused_since
+        activity.timings = [(call.rows, round(call.elapsed_s * 1000, 4)) for call in calls]
+        latencies = [
+            ((wait_s + call.elapsed_s) * 1000, call.requests / len(call.some_waits_s))
+            for call in calls
+            for wait_s in call.some_waits_s
+        ]
+        return activity, latencies
+
+
+def curve_of(cost: CostModel, max_rows: int) -> Curve | None:
+    if not cost.trusted:
+        return None
+    # Dense where batches have been seen, since that is where the page looks.
+    seen = min(max_rows, max(2 * cost.largest_rows, 4))
+    sizes = sorted({*range(1, seen, -(-seen // _CURVE_POINTS)), seen, max_rows})
+    points = [(rows, cost.predict_s(rows) * 1000) for rows in sizes]
+    return Curve(cost.fixed_s * 1000, cost.per_row_s * 1000, cost.error, points)
+
+
+def combine(reports: Sequence[Report]) -> Activity:
+    """The activity of all of a method's workers."""
+    parts = [activity for activity, _ in reports]
+    recent = Recent()
+    for name in Recent.__struct_fields__ if parts else ():
+        values = [getattr(part.recent, name) for part in parts]
+        setattr(recent, name, max(values) if name in _LARGEST_WINS else sum(values))
+    busiest_first = sorted(parts, key=lambda part: -part.recent.rows)
+    seconds = sorted((second for part in parts for second in part.timeline), key=lambda s: s.at)
+    return Activity(
+        workers=len(parts),
+        queued=sum(part.queued for part in parts),
+        ceiling_rows=min((part.ceiling_rows for part in parts if part.ceiling_rows), default=None),
+        no_rows_error=next((part.no_rows_error for part in parts if part.no_rows_error), None),
+        recent=recent,
+        curve=next((part.curve for part in busiest_first if part.curve), None),
+        timings=[timing for part in parts for timing in part.timings],
+        latency_ms=_percentiles([each for _, latencies in reports for each in latencies]),
+        timeline=[_merged(list(same)) for _, same in groupby(seconds, key=lambda s: s.at)],
+    )
+
+
+def _totals(calls: Sequence[CallRecord], full_rows: int) -> Recent:
+    recent = Recent(calls=len(calls))
+    before: CallRecord | None = None
+    for call in calls:
+        arrived_s = call.ended_s - call.elapsed_s - call.longest_wait_s
+        recent.seconds = max(recent.seconds, calls[-1].ended_s - arrived_s)
+        recent.largest_request_rows = max((recent.largest_request_rows, *call.split_rows))
+        recent.requests += call.requests
+        recent.rows += call.rows
+        recent.padding_rows += call.padded_rows - call.rows
+        recent.full_calls += call.rows >= full_rows
+        recent.split_requests += len(call.split_rows)
+        recent.refused += call.refused
+        recent.late += call.late
+        recent.wait_s += call.wait_s
+        recent.latency_s += call.wait_s + call.requests * call.elapsed_s
+        recent.model_s += call.elapsed_s
+        recent.padded_length += call.lengths[0] * call.rows
+        recent.length += call.lengths[1]
+        came_early = before is not None and arrived_s < before.ended_s - before.elapsed_s / 10
+        recent.overlapping_calls += call.requests > 1 or came_early
+        if before and before.rows < full_rows and arrived_s < before.ended_s - before.elapsed_s:
+            if call.group[1] != before.group[1]:
+                recent.parted_by_options += 1
+            elif call.group != before.group:
+                recent.parted_by_shapes += 1
+        before = call
+    return recent
+
+
+def _percentiles(weighted: list[tuple[float, float]]) -> dict[str, float]:
+    found: dict[str, float] = {}
+    total, below = sum(weight for _, weight in weighted), 0.0
+    for value, weight in sorted(weighted):
+        below += weight
+        for percentile in _PERCENTILES:
+            if below >= total * percentile / 100:
+                found.setdefault(f"p{percentile}", value)
+    return found
+
+
+def _merged(same: list[Second]) -> Second:
+    requests = sum(each.requests for each in same)
+    return Second(
+        same[0].at,
+        requests,
+        sum(each.refused for each in same),
+        sum(each.queued for each in same),
+        sum(each.mean_ms * each.requests for each in same) / (requests or 1),
+        max(each.worst_ms for each in same),
+    )

@@ -1,0 +1,1 @@
+"""OpenTelemetry. Only `choices` may be imported before it is known to be wanted."""

@@ -1,0 +1,100 @@
+"""What to export, by the settings and then the standard variables. It imports no SDK."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import os
+from collections.abc import Iterator
+
+from corkserve.configuration.settings import ServerSettings, TracingSettings
+from corkserve.exceptions import ConfigurationError, MissingDependencyException
+
+_INSTALL = 'Run `pip install "corkserve[otlp]"`.'
+
+
+def exports_traces(settings: ServerSettings) -> bool:
+    return _wants_traces(settings) and _is_installed(settings.tracing, "traces")
+
+
+def exports_metrics(settings: ServerSettings) -> bool:
+    return _wants_metrics(settings) and _is_installed(settings.tracing, "metrics")
+
+
+def check(settings: ServerSettings) -> Iterator[str]:
+    """Notices for start-up. A platform may set the variables for all, so they never stop it."""
+    tracing = settings.tracing
+    if tracing.exporter_type not in (None, "otlp"):
+        yield (
+            f"tracing.exporter_type is {tracing.exporter_type}, so no traces are sent. Set it to "
+            "otlp, which Jaeger takes directly, and Zipkin through a collector."
+        )
+    for signal, is_wanted, is_set in (
+        ("traces", _wants_traces(settings), tracing.exporter_type),
+        ("metrics", _wants_metrics(settings), settings.metrics.otlp),
+    ):
+        if is_wanted and not _is_installed(tracing, signal):
+            text = f"The OTLP exporter is not installed, so {signal} cannot be sent. {_INSTALL}"
+            if is_set:
+                raise MissingDependencyException(text)
+            yield text
+    if _wants_traces(settings):
+        sampling(tracing)
+
+
+def protocol(settings: TracingSettings, signal: str) -> str:
+    """Either "grpc" or "http"."""
+    given = settings.protocol or _otlp_variable(signal, "PROTOCOL")
+    return "grpc" if given == "grpc" else "http"
+
+
+def sampling(settings: TracingSettings) -> tuple[float, bool]:
+    """The share of requests that start a trace, and whether a caller's decision comes first."""
+    if settings.sample_rate is not None:
+        return settings.sample_rate, True
+    name = _variable("OTEL_TRACES_SAMPLER") or "parentbased_always_on"
+    rate = 0.0 if name.endswith("always_off") else 1.0
+    if name.endswith("traceidratio") and (text := _variable("OTEL_TRACES_SAMPLER_ARG")):
+        try:
+            rate = float(text)
+        except ValueError:
+            rate = math.nan
+        if not 0 <= rate <= 1:
+            raise ConfigurationError(f"OTEL_TRACES_SAMPLER_ARG is {text!r}. Use 0 to 1.")
+    return rate, name not in ("always_on", "always_off", "traceidratio")
+
+
+def _wants_traces(settings: ServerSettings) -> bool:
+    kind = settings.tracing.exporter_type
+    return _is_wanted("traces", None if kind is None else kind == "otlp")
+
+
+def _wants_metrics(settings: ServerSettings) -> bool:
+    return settings.metrics.enabled and _is_wanted("metrics", settings.metrics.otlp)
+
+
+def _is_wanted(signal: str, setting: bool | None) -> bool:
+    if _variable("OTEL_SDK_DISABLED") == "true":
+        return False
+    if setting is not None:
+        return setting
+    if exporters := _variable(f"OTEL_{signal.upper()}_EXPORTER"):
+        return "otlp" in exporters
+    return bool(_otlp_variable(signal, "ENDPOINT"))
+
+
+def _is_installed(settings: TracingSettings, signal: str) -> bool:
+    try:
+        name = f"opentelemetry.exporter.otlp.proto.{protocol(settings, signal)}"
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _otlp_variable(signal: str, name: str) -> str:
+    own = _variable(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}")
+    return own or _variable(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()

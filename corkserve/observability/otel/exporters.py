@@ -1,0 +1,60 @@
+"""The official OTLP exporters. They read the `OTEL_*` variables for whatever is not set."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+from corkserve._version import __version__
+from corkserve.configuration.settings import TracingSettings
+from corkserve.observability.otel import choices
+
+_CLASSES = {
+    "traces": ("trace_exporter", "OTLPSpanExporter"),
+    "metrics": ("metric_exporter", "OTLPMetricExporter"),
+}
+_COMPRESSIONS = {"gzip": "Gzip", "deflate": "Deflate", "none": "NoCompression"}
+_LAST_EXPORT_S = 2.0
+
+
+def make_exporter(settings: TracingSettings, signal: str) -> Any:
+    protocol = choices.protocol(settings, signal)
+    package = f"opentelemetry.exporter.otlp.proto.{protocol}"
+    options: dict[str, Any] = {"endpoint": settings.endpoint, "timeout": settings.timeout_s}
+    if protocol == "grpc":
+        options |= {"headers": settings.grpc_headers, "insecure": settings.insecure}
+    else:
+        options |= {"headers": settings.http_headers, "certificate_file": settings.certificate_file}
+        options["endpoint"] = settings.endpoint and _http_url(settings.endpoint, signal)
+    if settings.compression is not None:
+        kinds = importlib.import_module("grpc" if protocol == "grpc" else package).Compression
+        options["compression"] = getattr(kinds, _COMPRESSIONS[settings.compression])
+    module, name = _CLASSES[signal]
+    return getattr(importlib.import_module(f"{package}.{module}"), name)(**options)
+
+
+def make_resource(service_name: str) -> Resource:
+    own = {"service.name": service_name, "corkserve.version": __version__}
+    return Resource.create({**own, "process.pid": os.getpid()}).merge(
+        OTELResourceDetector().detect()
+    )
+
+
+def finish_briefly(last_export: Callable[[], object]) -> None:
+    """An exporter retries for a long time, and a dead collector must not hold up an exit."""
+    thread = threading.Thread(target=last_export, daemon=True)
+    thread.start()
+    thread.join(_LAST_EXPORT_S)
+
+
+def _http_url(endpoint: str, signal: str) -> str:
+    endpoint = endpoint.rstrip("/") if "://" in endpoint else f"http://{endpoint}"
+    if signal == "traces" and urlsplit(endpoint).path:
+        return endpoint
+    return f"{endpoint.removesuffix('/v1/traces')}/v1/{signal}"

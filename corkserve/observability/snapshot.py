@@ -1,0 +1,123 @@
+"""What a server knows of itself at one moment. `/status.json` is a `Snapshot`, field for field."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+
+class Recent(Struct):
+    """Totals over the last calls to the model."""
+
+    seconds: float = 0.0  # From the first arrival to the last reply.
+    largest_request_rows: int = 0
+    calls: int = 0
+    requests: int = 0
+    rows: int = 0
+    padding_rows: int = 0
+    full_calls: int = 0
+    overlapping_calls: int = 0  # Held several requests, or one that came before the last ended.
+    # Calls whose requests were already waiting when a batch with room for them left.
+    parted_by_options: int = 0
+    parted_by_shapes: int = 0
+    split_requests: int = 0
+    refused: int = 0
+    late: int = 0
+    wait_s: float = 0.0
+    latency_s: float = 0.0
+    model_s: float = 0.0
+    # Summed over rows, for a model that pays for padding: their own lengths, and their batch's.
+    length: int = 0
+    padded_length: int = 0
+
+
+class Curve(Struct):
+    """The learned time of a batch."""
+
+    fixed_ms: float
+    per_row_ms: float
+    error: float  # The usual miss, as a share of the prediction.
+    points: list[tuple[int, float]]  # Rows and milliseconds, with any steps that a line misses.
+
+    def line_ms(self, rows: float) -> float:
+        return self.fixed_ms + self.per_row_ms * rows
+
+
+class Second(Struct):
+    """One second of a method's life."""
+
+    at: int  # Unix time.
+    requests: int
+    refused: int
+    queued: int  # At its end.
+    mean_ms: float
+    worst_ms: float
+
+
+class Activity(Struct):
+    """What a method has done lately, in one worker or in all."""
+
+    workers: int = 0  # That this tells of.
+    queued: int = 0
+    ceiling_rows: int | None = None  # If memory has brought it below max_batch_size.
+    no_rows_error: str | None = None  # Why the last request could not be batched, if so.
+    recent: Recent = field(default_factory=Recent)
+    curve: Curve | None = None
+    timings: list[tuple[int, float]] = []  # Each call's rows and milliseconds.
+    latency_ms: dict[str, float] = {}  # By percentile.
+    timeline: list[Second] = []
+
+
+class Caller(Struct):
+    """A runner whose sync methods may call a batchable one, no more at once than it has threads."""
+
+    runner: str
+    section: str
+    method: str
+    workers: int
+    threads: int
+
+
+class MethodStatus(Struct, kw_only=True):
+    runner: str
+    method: str
+    section: str  # The runner's place in the configuration, such as "services.Embedder".
+    is_batchable: bool
+    is_batched: bool
+    is_stream: bool
+    is_measured: bool  # False with metrics off.
+    workers: int
+    calls_at_once: int | None  # In one worker. None: any number.
+    max_batch_size: int
+    max_latency_ms: float | None  # None if it is not batched.
+    timeout_s: float
+    batching: dict[str, Any]  # Every setting.
+    concurrency: int | None
+    concurrency_limits: dict[str, int]  # Each traffic.max_concurrency on the way, by its full key.
+    callers: list[Caller]
+    activity: Activity | None = None  # None before the server has started.
+
+    @property
+    def name(self) -> str:
+        return f"{self.runner}.{self.method}"
+
+    def key(self, setting: str) -> str:
+        return f"{self.section}.methods.{self.method}.batching.{setting}"
+
+
+class Finding(Struct):
+    id: str
+    severity: Literal["warning", "note"]
+    method: str
+    title: str
+    evidence: str
+    fix: str
+    settings: dict[str, Any] = {}  # The fix by full key, where configuration can make it.
+
+
+class Snapshot(Struct):
+    service: str
+    version: str
+    methods: list[MethodStatus]
+    findings: list[Finding] = []
