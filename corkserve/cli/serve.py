@@ -74,6 +74,9 @@ def serve(target: str, production: bool, reload: bool, working_dir: Path, **give
         host, _ = flags.setdefault("http.host", ("127.0.0.1", "--development"))
         if not _is_loopback(host):
             raise click.UsageError(f"--development is for loopback only. Drop it to use {host}.")
+    for home in ("CORKSERVE_HOME", "BENTOML_HOME"):  # Workers run in the target's folder.
+        if path := os.environ.get(home, "").strip():
+            os.environ[home] = os.path.abspath(os.path.expanduser(path))
     configure_logging("corkserve")
     where = entries.Target(target, working_dir)
     supervisor = Supervisor(lambda folder: functools.partial(entries.plan, where, flags, folder))
