@@ -114,7 +114,8 @@ class Service(WebParts):
             on_startup=self._on_startup,
             on_shutdown=self._on_shutdown,
             # Sync functions ran on a pool of threads in BentoML, so they are safe to run at once.
-            defaults={"threads": "auto"},
+            # Naming `workers` lets `api_server.workers` count these processes, as it did there.
+            defaults={"threads": "auto", "workers": 1},
             shown_name=self.name,
         )
         return Application(

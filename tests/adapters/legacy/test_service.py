@@ -4,6 +4,7 @@ import json
 
 import pytest
 from openapi_spec_validator import validate
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.testclient import TestClient
 
 import corkserve as bentoml
@@ -239,6 +240,16 @@ def test_configuration_changes_the_threads_without_a_notice(yaml, threads, tmp_p
     assert (resolved.settings.runners["front"].threads, resolved.notices) == (threads, [])
 
 
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [("", 1), ("api_server.workers=3", 3), ("api_server.workers=3 services.front.workers=2", 2)],
+)
+def test_api_workers_also_run_the_functions(options, workers):
+    declared = echo_service().application().declared()
+    runners = resolve(declared, environ={"BENTOML_CONFIG_OPTIONS": options}).settings.runners
+    assert (runners["front"].workers, runners["echo"].workers) == (workers, None)
+
+
 def test_a_runner_becomes_a_service_or_a_dependency():
     Served = bentoml.runner_service(bentoml.Runner(Echo, max_batch_size=2))
 
@@ -255,3 +266,25 @@ def test_a_runner_becomes_a_service_or_a_dependency():
             assert client.post("/echo", json={"rows": [1, 2, 3]}).json() == [1, 2, 3]
             assert 'adaptive_batch_size_count{method_name="echo"' in client.get("/metrics").text
     assert Served().echo([4]) == [4]
+
+
+def test_a_runner_can_call_one_that_it_is_given_and_hooks_run_in_order():
+    class Twice(bentoml.Runnable):
+        def __init__(self, inner):
+            self.inner = inner
+
+        @bentoml.Runnable.method
+        def twice(self, rows):
+            return self.inner.run(rows) * 2
+
+    runner = bentoml.Runner(Twice, runnable_init_params={"inner": bentoml.Runner(Echo)})
+    service, events = bentoml.Service("front", runners=[runner]), []
+    service.api(JSON(), JSON(), name="twice")(lambda rows: runner.run(rows))
+    service.on_deployment(lambda: events.append("deployment"))
+    service.on_startup(lambda ctx: ctx.state.update(note="from start-up"))
+    service.on_shutdown(lambda ctx: events.append(ctx.state["note"]))
+    service.add_asgi_middleware(GZipMiddleware, minimum_size=0)
+    with TestClient(service.asgi_app) as client:
+        response = client.post("/twice", json=[1])
+    assert (response.json(), response.headers["content-encoding"]) == ([1, 1], "gzip")
+    assert events == ["deployment", "from start-up"]

@@ -1,0 +1,81 @@
+"""An app's two routes. Both check each item with one validator, and call with `items`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from corkserve.adapters.inferless.project import Project
+from corkserve.adapters.inferless.schema import field_like
+from corkserve.exceptions import InvalidArgument
+from corkserve.framework.codecs.typed import TypedCodec
+from corkserve.framework.signature import Parameter, Signature
+from corkserve.framework.v2.codec import bad_input
+from corkserve.framework.v2.messages import InferRequest
+from corkserve.framework.v2.results import to_tensor
+from corkserve.framework.v2.tensor import Tensor
+
+_ITEM = "item"
+
+
+class JsonCodec(TypedCodec):
+    """POST /infer: one item as an object, and its result as another."""
+
+    def __init__(self, project: Project) -> None:
+        item = Parameter(_ITEM, project.inputs.hint)
+        super().__init__(Signature("infer", (item,), dict[str, Any], is_root_input=True))
+        self.plainness = not project.inputs.is_typed, True
+        decode, encode = self.decode, self.encode
+        self.decode = lambda body, headers: {"items": [decode(body, headers)[_ITEM]]}
+        self.encode = lambda result, headers: encode(result[0], headers)
+
+
+class Tensors:
+    """The v2 route: each row is an item, and each key of the results is an output."""
+
+    def __init__(self, project: Project) -> None:
+        self._fields = project.inputs.fields
+        self._is_batched = project.batching is not None
+        self._check = JsonCodec(project).check_arguments
+
+    def to_arguments(self, inputs: dict[str, Tensor], _request: InferRequest) -> dict[str, Any]:
+        columns, fields, is_batched = {}, self._fields, self._is_batched
+        for name, tensor in inputs.items():
+            field = field_like(name, tensor, is_batched) if fields is None else fields[name]
+            try:
+                columns[name] = field.read(tensor, is_batched)
+            except ValueError as error:
+                raise bad_input(name, error) from None
+        if len(set(map(len, columns.values()))) > 1:
+            raise InvalidArgument(
+                "The first dimension, the batch size, must be equal in all inputs."
+            )
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return {"items": [self._check(row)[_ITEM] for row in rows or [{}]]}
+
+    def to_outputs(self, results: list[dict[str, Any]]) -> dict[str, Tensor]:
+        rows = [
+            {name: to_tensor(value) for name, value in result.items() if value is not None}
+            for result in results
+        ]
+        if not self._is_batched:
+            return rows[0]
+        if any(row.keys() != rows[0].keys() for row in rows):
+            raise _unequal("have different outputs")
+        return {name: _stack(name, [row[name] for row in rows]) for name in rows[0]}
+
+
+def _stack(name: str, rows: list[Tensor]) -> Tensor:
+    datatypes = {row.datatype for row in rows}
+    if datatypes == {"INT64", "FP64"}:  # As where one row's score is a plain 0.
+        datatypes = {"FP64"}
+    if len(datatypes) > 1 or any(row.shape != rows[0].shape for row in rows):
+        raise _unequal(f"differ in the type or shape of {name!r}")
+    items = [item for row in rows for item in row.to_items()]
+    return Tensor(datatypes.pop(), [len(rows), *rows[0].shape], items)
+
+
+def _unequal(how: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"The results for this request's rows {how}, so they do not form tensors. "
+        "Send one row in each request."
+    )

@@ -1,0 +1,9 @@
+"""Serves a Triton model repository.
+
+`repository` reads it once for the whole server, into plain `ModelVersion` records. `lowering` makes
+a runner and a v2 model of each. Only a model's own workers run `instance` and the `backends`.
+"""
+
+from corkserve.adapters.triton.lowering import load_application
+
+__all__ = ["load_application"]

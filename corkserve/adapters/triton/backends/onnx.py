@@ -1,0 +1,75 @@
+"""ONNX graphs, run by ONNX Runtime."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from corkserve.adapters.store.frameworks.common import require
+from corkserve.adapters.triton.backends import Arrays, Backend, MergingBackend, as_text, count, flag
+from corkserve.adapters.triton.records import Config, Device, ModelVersion
+from corkserve.configuration.environment import variable
+from corkserve.exceptions import ConfigurationError
+from corkserve.observability.logs import log
+
+GraphTensors = dict[str, tuple[str, list[int]]]  # By name: the type, and the shape.
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
+
+
+def graph_tensors(file: Path) -> tuple[GraphTensors, GraphTensors]:
+    """The graph's inputs and its outputs."""
+    runtime = require("onnxruntime")
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    try:
+        session = runtime.InferenceSession(str(file), options, [_CPU])
+    except Exception as error:
+        raise ConfigurationError(f"ONNX Runtime cannot load {file}: {error}") from None
+
+    def describe(tensors: list[Any]) -> GraphTensors:
+        return {t.name: (t.type, [n if type(n) is int else -1 for n in t.shape]) for t in tensors}
+
+    return describe(session.get_inputs()), describe(session.get_outputs())
+
+
+def load(version: ModelVersion, device: Device) -> Backend:
+    runtime = require("onnxruntime")
+    providers: list[Any] = [_CPU]
+    if device.kind == "GPU" and _CUDA in runtime.get_available_providers():
+        providers.insert(0, (_CUDA, {"device_id": device.index}))
+    elif device.kind == "GPU":
+        log.warning("%s runs on the CPU. For the GPU, install onnxruntime-gpu.", version.name)
+    options = _session_options(runtime, version.config)
+    return _Session(version.config, runtime.InferenceSession(version.file, options, providers))
+
+
+class _Session(MergingBackend):
+    def __init__(self, config: Config, session: Any) -> None:
+        super().__init__(config)
+        self._session = session
+        self._outputs = [each["name"] for each in config["output"]]
+        self._texts = [i["name"] for i in config["input"] if i["data_type"] == "TYPE_STRING"]
+
+    def predict(self, inputs: Arrays) -> Arrays:
+        for name in self._texts:
+            if name in inputs:
+                inputs[name] = as_text(name, inputs[name])  # Of bytes, it would take the repr.
+        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+
+
+def _session_options(runtime: Any, config: Config) -> Any:
+    options = runtime.SessionOptions()
+    # Left to itself it would count the host's cores, whatever the quota and the other instances.
+    own_share = int(variable("NUM_THREAD") or 0)
+    options.intra_op_num_threads = count(config, "intra_op_thread_count") or own_share
+    options.inter_op_num_threads = count(config, "inter_op_thread_count")
+    if count(config, "execution_mode") == 1:
+        options.execution_mode = runtime.ExecutionMode.ORT_PARALLEL
+    options.enable_cpu_mem_arena = flag(config, "enable_mem_arena", True)
+    options.enable_mem_pattern = flag(config, "enable_mem_pattern", True)
+    level = _LEVELS.get(config["optimization"].get("graph", {}).get("level"), "ORT_ENABLE_ALL")
+    options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
+    return options

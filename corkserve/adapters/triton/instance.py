@@ -1,0 +1,85 @@
+"""One instance of a model, in its worker: reshapes tensors, warms up, and calls the back end."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from corkserve.adapters.triton.backends import Arrays, Backend
+from corkserve.adapters.triton.records import Config, Device, ModelVersion
+from corkserve.adapters.triton.requests import Request, to_rows
+from corkserve.adapters.triton.warmup import samples
+from corkserve.exceptions import ConfigurationError, ModelError
+
+_MODULES = {"onnxruntime": "onnx", "pytorch": "torchscript", "python": "python"}
+
+
+class _Reshape(NamedTuple):
+    before: list[int]
+    after: list[int]
+
+    def apply(self, array: Any) -> Any:
+        """The variable sizes pair up in order."""
+        if array.ndim != len(self.before):
+            raise ValueError(f"it has {array.ndim} axes")
+        free = (size for size, dim in zip(array.shape, self.before, strict=True) if dim == -1)
+        return array.reshape([next(free) if dim == -1 else dim for dim in self.after])
+
+
+class Instance:
+    def __init__(self, version: ModelVersion, device: Device) -> None:
+        config = version.config
+        self._version = version
+        self._has_rows = config["max_batch_size"] > 0
+        self._input_reshapes = self._reshapes(config["input"])
+        self._output_reshapes = {
+            name: _Reshape(*reversed(reshape))
+            for name, reshape in self._reshapes(config["output"]).items()
+        }
+        module = importlib.import_module(f"{__package__}.backends.{_MODULES[version.backend]}")
+        self._backend: Backend = module.load(version, device)
+
+    def infer(self, requests: Sequence[Request]) -> list[Any]:
+        if len(requests) > 1 and not self._has_rows:  # Whatever the settings say, none can merge.
+            return [row for request in requests for row in self.infer([request])]
+        inputs = [request.arrays() for request in requests]
+        for name, reshape in self._input_reshapes.items():
+            for arrays in inputs:
+                if name in arrays:
+                    arrays[name] = reshape.apply(arrays[name])
+        answers = self._backend.run(requests, inputs)
+        if self._output_reshapes:
+            answers = [self._as_declared(a) if isinstance(a, dict) else a for a in answers]
+        return to_rows(requests, answers)
+
+    def warm_up(self) -> None:
+        for name, requests in samples(self._version):
+            for row in self.infer(requests):
+                if isinstance(row, Exception):
+                    raise ConfigurationError(
+                        f"model_warmup {name!r} of {self._version.name} failed: {row}"
+                    )
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _reshapes(self, tensors: list[Config]) -> dict[str, _Reshape]:
+        rows = [-1] * self._has_rows
+        return {
+            each["name"]: _Reshape(rows + each["dims"], rows + each["reshape"]["shape"])
+            for each in tensors
+            if "reshape" in each
+        }
+
+    def _as_declared(self, outputs: Arrays) -> Arrays | Exception:
+        for name, reshape in self._output_reshapes.items():
+            if name in outputs:
+                try:
+                    outputs[name] = reshape.apply(outputs[name])
+                except ValueError:
+                    return ModelError(
+                        f"The output {name!r} has the shape {list(outputs[name].shape)}, but its "
+                        f"reshape in config.pbtxt expects {reshape.before}."
+                    )
+        return outputs

@@ -1,0 +1,59 @@
+"""From `instance_group` to one device for each worker."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from corkserve.adapters.triton.records import Backend, Device
+from corkserve.adapters.triton.schema import Message
+from corkserve.exceptions import ConfigurationError
+from corkserve.runners import hardware
+
+
+def place(config: Message, backend: Backend) -> list[Device]:
+    """Also fills in each group's name, kind, count and GPUs, as Triton's /config shows them."""
+    if not config.instance_group:
+        config.instance_group.add(name=config.name)
+    devices: list[Device] = []
+    for number, group in enumerate(config.instance_group):
+        group.name = group.name or f"{config.name}_{number}"
+        _settle_kind(group)
+        if group.count < 1:
+            group.count = 2 if backend == "onnxruntime" and group.kind == group.KIND_CPU else 1
+        for copy in range(0 if group.passive else group.count):
+            name = f"{group.name}_{copy}"
+            if group.kind == group.KIND_GPU:
+                devices += [Device(name, "GPU", gpu) for gpu in group.gpus]
+            else:
+                devices.append(Device(name, "CPU" if group.kind == group.KIND_CPU else "MODEL"))
+    if not devices:
+        raise ConfigurationError("Every instance_group is passive, so none would get requests.")
+    return devices
+
+
+def _settle_kind(group: Message) -> None:
+    if group.kind in (group.KIND_CPU, group.KIND_MODEL):
+        if group.gpus:
+            raise ConfigurationError(f"instance_group {group.name} lists gpus, but is no KIND_GPU.")
+        return
+    present = range(_visible_gpus())
+    has_gpus = bool(present) and all(gpu in present for gpu in group.gpus)
+    if group.kind == group.KIND_GPU and not has_gpus:
+        wanted = f"the GPUs {list(group.gpus)}" if group.gpus else "a GPU"
+        raise ConfigurationError(
+            f"instance_group {group.name} needs {wanted}, and this machine has {len(present)}. "
+            "Use KIND_CPU, or KIND_AUTO for either."
+        )
+    group.kind = group.KIND_GPU if has_gpus else group.KIND_CPU
+    group.gpus[:] = list(group.gpus or present) if has_gpus else []
+
+
+def _visible_gpus() -> int:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return _gpu_count()
+    return min(_gpu_count(), sum(item not in ("", "-1") for item in listed.split(",")))
+
+
+_gpu_count = functools.cache(hardware.gpu_count)

@@ -1,0 +1,136 @@
+"""Makes a runner and a v2 model of each version in a repository."""
+
+from __future__ import annotations
+
+import functools
+import math
+from operator import attrgetter, methodcaller
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from corkserve.adapters.triton import requests
+from corkserve.adapters.triton.records import Config, ModelVersion, wire_datatype
+from corkserve.adapters.triton.repository import read_once
+from corkserve.framework.application import Application
+from corkserve.framework.v2.model import Model, TensorSpec
+from corkserve.runners.description import MethodDescription, RowLayout, RunnerDescription
+
+if TYPE_CHECKING:
+    from corkserve.runners.pool.call import Call
+
+_METHOD = "infer"
+_STRATEGIES = "corkserve.adapters.triton.strategies"
+
+
+def load_application(folder: Path) -> Application:
+    repository = read_once(folder)
+    runners = [_runner(version) for version in repository.versions]
+    return Application(
+        entry=runners[0],
+        routes=(),
+        peers=runners[1:],
+        models=[_model(version) for version in repository.versions],
+        name=folder.name,
+        notices=repository.notices,
+    )
+
+
+def _runner_name(version: ModelVersion) -> str:
+    return version.name if version.is_highest else f"{version.name}_v{version.version}"
+
+
+def _runner(version: ModelVersion) -> RunnerDescription:
+    method = MethodDescription(
+        _METHOD,
+        attrgetter("infer"),
+        layout=RowLayout((requests.ARGUMENT,)),
+        batching=batching_of(version),
+        route=f"/v2/models/{version.name}/infer",
+    )
+    workers = {"workers": len(version.devices)}
+    return RunnerDescription(
+        _runner_name(version),
+        functools.partial(_load, version),
+        {_METHOD: method},
+        config=workers if version.is_count_written else {},
+        defaults={} if version.is_count_written else workers,
+        kind="runner",
+        on_startup=[methodcaller("warm_up")],
+        on_shutdown=[methodcaller("close")],
+    )
+
+
+def _load(version: ModelVersion) -> Any:
+    from corkserve.adapters.triton.instance import Instance
+    from corkserve.runners.worker.worker import current_worker
+
+    worker = current_worker()
+    index = worker.index - 1 if worker else 0
+    return Instance(version, version.devices[index % len(version.devices)])
+
+
+def batching_of(version: ModelVersion) -> dict[str, Any]:
+    """The scheduler of a configuration, as corkserve's `batching` keys."""
+    size = {"max_batch_size": max(1, version.config["max_batch_size"])}
+    batching = version.config.get("dynamic_batching")
+    if batching is None:
+        return size | {"strategy": f"{_STRATEGIES}:OneByOne"}
+    if version.is_adaptive:
+        return size
+    count = batching["priority_levels"]
+    own = batching["priority_queue_policy"] if count else {}
+    policies = [
+        own.get(str(level), batching.get("default_queue_policy"))
+        for level in range(1, max(1, count) + 1)
+    ]
+    options = {
+        "max_wait_ms": batching["max_queue_delay_microseconds"] / 1000,
+        "preferred_batch_sizes": batching["preferred_batch_size"] or [1],
+        "levels": [_level(policy, len(version.devices)) if policy else {} for policy in policies],
+        "default_level": batching["default_priority_level"] if count else 1,
+        "preserve_ordering": batching["preserve_ordering"],
+    }
+    return size | {"strategy": f"{_STRATEGIES}:DynamicBatcher", "strategy_options": options}
+
+
+def _level(policy: Config, instances: int) -> dict[str, Any]:
+    return {
+        # Each instance has a queue of its own.
+        "max_queue_size": math.ceil(policy["max_queue_size"] / instances),
+        "timeout_ms": policy["default_timeout_microseconds"] / 1000,
+        "delay_on_timeout": policy["timeout_action"] == "DELAY",
+        "allow_shorter_timeout": policy["allow_timeout_override"],
+    }
+
+
+def _model(version: ModelVersion) -> Model:
+    config = version.config
+    batch_axis = (-1,) if config["max_batch_size"] else ()
+
+    def spec(tensor: Config, **fields: Any) -> TensorSpec:
+        shape = (*batch_axis, *tensor["dims"])
+        return TensorSpec(tensor["name"], wire_datatype(tensor["data_type"]), shape, **fields)
+
+    return Model(
+        name=version.name,
+        version=version.version,
+        runner=_runner_name(version),
+        method=_METHOD,
+        inputs=[spec(each, is_optional=each["optional"]) for each in config["input"]],
+        outputs=[spec(o, labels=version.labels.get(o["name"], ())) for o in config["output"]],
+        platform=config["platform"] or config["backend"],
+        max_batch_size=config["max_batch_size"],
+        config=config,
+        to_arguments=requests.Packer(config),
+        to_outputs=requests.to_outputs,
+        schedule=_schedule,
+        plainness=(False, True),
+    )
+
+
+def _schedule(call: Call, priority: int, timeout_us: int) -> None:
+    """Triton's `timeout` is no deadline: it covers queueing, and only if the policy allows."""
+    if priority:
+        call.priority = min(priority, 2**31)
+    if timeout_us:
+        call.queue_timeout_s = timeout_us / 1e6

@@ -1,0 +1,211 @@
+"""Each back end, loaded in this process and given batches as a worker would."""
+
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from corkserve.adapters.triton.instance import Instance
+from corkserve.adapters.triton.repository import read
+from corkserve.adapters.triton.requests import Request, to_outputs
+from corkserve.exceptions import ConfigurationError, ModelError, RowCountError
+from corkserve.framework.v2.tensor import Tensor
+from tests.support.triton import ONE_FLOAT, column, graph, write_model
+
+CPU = "instance_group { kind: KIND_CPU }"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def load(config, files):
+        (version,) = read(write_model(tmp_path / "m", config + CPU, files)).versions
+        return Instance(version, version.devices[0])
+
+    yield load
+    for name in [name for name in sys.modules if name.startswith(("triton_model", "triton_py"))]:
+        del sys.modules[name]
+
+
+def infer(instance, *inputs, rows=None):
+    """Each request's outputs as lists, or its error."""
+    requests = [Request(rows or len(next(iter(each.values()))), each) for each in inputs]
+    answers = [row for row in instance.infer(requests) if row is not None]
+    return [
+        {name: value.to_array().tolist() for name, value in answer.items()}
+        if isinstance(answer, dict)
+        else answer
+        for answer in answers
+    ]
+
+
+def test_onnx_merges_reshapes_and_takes_text(load):
+    config = """
+        max_batch_size: 8
+        input { name: "x" data_type: TYPE_FP32 dims: [4] reshape { shape: [2, 2] } }
+        input { name: "s" data_type: TYPE_STRING dims: [1] }
+        output { name: "y" data_type: TYPE_FP32 dims: [1] reshape {} }
+        output { name: "t" data_type: TYPE_STRING dims: [1] }
+        parameters { key: "intra_op_thread_count" value { string_value: "1" } }
+    """
+    model = graph("""g (float[N, 2, 2] x, string[N, 1] s) => (float[N] y, string[N, 1] t) {
+        y = ReduceMax<axes = [1, 2], keepdims = 0>(x)
+        t = Identity(s) }""")
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    s = np.array([["é".encode()], [b"b"], [b"c"]], object)
+    instance = load(config, {"1/model.onnx/model.onnx": model})
+    assert infer(instance, {"x": x[:2], "s": s[:2]}, {"x": x[2:], "s": s[2:]}) == [
+        {"y": [[3], [7]], "t": s[:2].tolist()},
+        {"y": [[11]], "t": [[b"c"]]},
+    ]
+
+
+def test_an_output_without_a_row_for_each_row_is_never_cut(load):
+    model = graph("g (float[N, 1] x) => (float[M, 1] y) { y = Concat<axis = 0>(x, x) }")
+    instance = load("max_batch_size: 8" + ONE_FLOAT, {"1/model.onnx": model})
+    with pytest.raises(RowCountError, match="given 2 rows"):
+        infer(instance, {"x": column(1)}, {"x": column(2)})
+
+
+def test_without_a_batch_axis_requests_never_merge(load):
+    model = graph("g (float[N] x) => (float[1] y) { y = ReduceMax(x) }")
+    instance = load(ONE_FLOAT.replace("[1]", "[-1]", 1), {"1/model.onnx": model})
+    given = [{"x": np.float32([1, 2])}, {"x": np.float32([5, 4, 3])}]
+    assert infer(instance, *given, rows=1) == [{"y": [2]}, {"y": [5]}]
+
+
+def scripted(source):
+    import torch
+
+    module = torch.jit.ScriptModule()
+    module.define(source)
+    file = io.BytesIO()
+    torch.jit.save(module, file)
+    return {"1/model.pt": file.getvalue()}
+
+
+def tensors(side, *names, more=""):
+    return "".join(f'{side} {{ name: "{n}" data_type: TYPE_FP32 dims: 1 {more} }}' for n in names)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+class TestTorchScript:
+    PAIR = "def forward(self, a, b):\n  return a - b, a + b"
+
+    @pytest.mark.parametrize(
+        ("inputs", "outputs", "expected"),
+        [
+            (("b", "a"), ("first", "second"), [3, 7]),
+            (("p__1", "q__0"), ("sum__1", "difference__0"), [7, 3]),
+            (("p", "q"), ("first", "second"), [-3, 7]),
+        ],
+    )
+    def test_tensors_bind_by_name_index_or_order(self, load, inputs, outputs, expected):
+        config = "max_batch_size: 4" + tensors("input", *inputs) + tensors("output", *outputs)
+        given = dict(zip(inputs, (column(2), column(5)), strict=True))
+        (answer,) = infer(load(config, scripted(self.PAIR)), given)
+        assert [answer[name][0][0] for name in outputs] == expected
+
+    def test_a_dict_takes_the_inputs_that_were_sent(self, load):
+        source = "def forward(self, d: Dict[str, Tensor]):\n  return d['x'] * len(d)"
+        config = "max_batch_size: 4" + ONE_FLOAT + tensors("input", "z", more="optional: true")
+        instance = load(config, scripted(source))
+        assert infer(instance, {"x": column(3)}) == [{"y": [[3]]}]
+        assert infer(instance, {"x": column(3), "z": column(0)}) == [{"y": [[6]]}]
+
+    def test_inputs_that_do_not_fit_fail_at_loading(self, load):
+        with pytest.raises(ConfigurationError, match=r"forward takes \['a', 'b'\]"):
+            load(ONE_FLOAT, scripted(self.PAIR))
+
+
+RECORDER = """
+    import json
+    import triton_python_backend_utils as pb
+    from . import sibling
+    from neighbour_of_recorder import FACTOR
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            self.note(args)
+
+        async def execute(self, requests):
+            self.note([[t.as_numpy().tolist() for t in r.inputs()] for r in requests])
+            return [self.answer(pb.get_input_tensor_by_name(r, "x").as_numpy()) for r in requests]
+
+        def answer(self, x):
+            if x.min() < 0:
+                return pb.InferenceResponse(error=pb.TritonError("no", pb.TritonError.NOT_FOUND))
+            return pb.InferenceResponse([pb.Tensor.from_dlpack("y", x * FACTOR * sibling.FACTOR)])
+
+        def finalize(self):
+            self.note("finalized")
+
+        def note(self, value):
+            with open(pb.get_model_dir() + "/notes", "a") as file:
+                print(json.dumps(value), file=file)
+"""
+RECORDER_FILES = {
+    "1/model.py": RECORDER,
+    "1/sibling.py": "FACTOR = 2",
+    "1/neighbour_of_recorder.py": "FACTOR = 5",
+}
+
+
+def notes(tmp_path):
+    return [json.loads(line) for line in (tmp_path / "m" / "notes").read_text().splitlines()]
+
+
+def test_a_python_model_gets_requests_unmerged_and_fails_them_one_by_one(load, tmp_path):
+    instance = load("max_batch_size: 8" + ONE_FLOAT, RECORDER_FILES)
+    good, bad = infer(instance, {"x": column(1, 2)}, {"x": column(-1)})
+    instance.close()
+    assert good == {"y": [[10], [20]]}
+    assert (type(bad), bad.error_code, bad.message) == (ModelError, 404, "no")
+    args, batch, last = notes(tmp_path)
+    assert (batch, last) == ([[[[1], [2]]], [[[-1]]]], "finalized")
+    assert (args["model_name"], args["model_version"], args["model_instance_kind"]) == (
+        "m",
+        "1",
+        "CPU",
+    )
+    assert json.loads(args["model_config"])["input"][0]["dims"] == [1]
+
+
+def warmup(data, more=""):
+    return f"""model_warmup {{ name: "w" batch_size: 2 {more}
+        inputs {{ key: "x" value {{ data_type: TYPE_FP32 dims: 1 {data} }} }} }}"""
+
+
+def test_warm_up_runs_each_sample(load, tmp_path):
+    samples = warmup("zero_data: true", "count: 2") + warmup('input_data_file: "row"')
+    samples += warmup("random_data: true") + "model_warmup { batch_size: 0 }"
+    files = RECORDER_FILES | {"warmup/row": np.float32(7).tobytes()}
+    load(f"max_batch_size: 8 {ONE_FLOAT} {samples}", files).warm_up()
+    *batches, random = np.array(notes(tmp_path)[1:]).reshape(4, 2).tolist()
+    assert batches == [[0, 0], [0, 0], [7, 7]] and 0 < random[0] == random[1] < 1
+
+
+@pytest.mark.parametrize(
+    ("row", "words"), [(np.float32(-1).tobytes(), "failed: no"), (b"", "4 bytes")]
+)
+def test_a_warm_up_that_fails_stops_the_loading(load, row, words):
+    config = "max_batch_size: 8" + ONE_FLOAT + warmup('input_data_file: "row"')
+    with pytest.raises(ConfigurationError, match=words):
+        load(config, RECORDER_FILES | {"warmup/row": row}).warm_up()
+
+
+def test_too_few_responses_go_to_nobody(load):
+    source = "class TritonPythonModel:\n  def execute(self, requests): return requests[1:]"
+    instance = load("max_batch_size: 8" + ONE_FLOAT, {"1/model.py": source})
+    with pytest.raises(RowCountError, match="expected 2, got 1"):
+        infer(instance, {"x": column(1)}, {"x": column(2)})
+
+
+def test_parts_are_joined_only_if_each_has_its_rows():
+    first = {"y": Tensor.of(column(1, 2))}
+    assert to_outputs([first, None, {"y": column(3)}])["y"].tolist() == [[1], [2], [3]]
+    with pytest.raises(RowCountError, match=r"parts of \[2, 1\] rows"):
+        to_outputs([first, None, {"y": column(3, 4)}])
