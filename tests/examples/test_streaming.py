@@ -12,7 +12,11 @@ PROMPTS = [
 
 
 def test_batched_streams_are_the_unbatched_ones():
-    with serve_example("streaming") as server, corkserve.SyncHTTPClient(server.url) as client:
+    env = {"OMP_NUM_THREADS": "1"}  # Many short steps, which are slow if their threads must queue.
+    with (
+        serve_example("streaming", env=env) as server,
+        corkserve.SyncHTTPClient(server.url) as client,
+    ):
         alone = [list(client.write(**prompt)) for prompt in PROMPTS]
         steps = list(client.generate(PROMPTS))  # One request is certain to be one batch.
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Annotated, Any, TypeVar
 
 from corkserve.exceptions import ConfigurationError
+from corkserve.framework.services.method import ApiMethod
 
 T = TypeVar("T")
 
@@ -38,7 +40,7 @@ def supply_self(cls: type, router: Any) -> None:
     if fastapi is None:
         return
     members = (member for base in cls.__mro__ for member in vars(base).values())
-    methods = {inspect.unwrap(member) for member in members if inspect.isfunction(member)}
+    methods = {inspect.unwrap(m) for m in members if isinstance(m, (FunctionType, ApiMethod))}
     routes = getattr(router, "routes", [])
     for index, route in enumerate(routes):
         if not isinstance(route, (fastapi.routing.APIRoute, fastapi.routing.APIWebSocketRoute)):
@@ -49,8 +51,9 @@ def supply_self(cls: type, router: Any) -> None:
             hint = Annotated[Any, fastapi.Depends(_instance)]
             inspect.unwrap(route.endpoint).__annotations__[first] = hint
             # A route reads its function's signature once, as it is made.
-            options = inspect.signature(type(route)).parameters.keys() & vars(route).keys()
-            routes[index] = type(route)(**{key: getattr(route, key) for key in options})
+            known = {**vars(getattr(router, "router", router)), **vars(route)}
+            options = inspect.signature(type(route)).parameters.keys() & known.keys()
+            routes[index] = type(route)(**{key: known[key] for key in options})
 
 
 async def _instance() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from http import HTTPStatus
 
 from corkserve import exceptions
@@ -9,9 +10,16 @@ from corkserve.exceptions import CorkserveException, Overloaded
 from corkserve.runners.link.messages import Failure
 
 _ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
+_MOST_PROBLEMS = 20
 
 
 def to_failure(call_id: int, error: BaseException) -> Failure:
+    pydantic = sys.modules.get("pydantic_core")
+    if pydantic is not None and isinstance(error, pydantic.ValidationError):
+        # A 400, as in BentoML. Without the values, which may not be the caller's.
+        problems = error.errors(include_input=False)[:_MOST_PROBLEMS]
+        lines = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in problems)
+        error = exceptions.InvalidArgument("; ".join(lines))
     """Never raises, whatever a user's exception class does: its caller is waiting."""
     if not isinstance(error, CorkserveException):
         return Failure(call_id, 500, "RemoteException", f"{type(error).__name__}: {_text(error)}")

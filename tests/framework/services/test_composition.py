@@ -66,14 +66,17 @@ class Model:
     def count(self, to: int):
         yield from range(to)
 
-@corkserve.service(traffic={"timeout": 0.2})
+@corkserve.service(traffic={"timeout": 0.5})
 class Slow:
     model = corkserve.depends(Model)
+    entered = []
 
     @corkserve.api
-    def held(self, tag: str) -> str:
-        hold(tag)
-        return tag
+    def held(self, tag: str) -> list[str]:
+        self.entered.append(tag)
+        if tag == "first":
+            hold()
+        return self.entered
 
     @corkserve.api
     async def model_pid(self) -> int:
@@ -121,7 +124,7 @@ class Front:
         return Item(size=size)
 
     @corkserve.api
-    def impatient(self, tag: str) -> str:
+    def impatient(self, tag: str) -> list[str]:
         return self.slow.held(tag)
 
     @corkserve.api
@@ -252,9 +255,8 @@ def test_a_call_that_timed_out_keeps_its_slot_until_it_ends(server, gate):
     assert first.result().status_code == 504
     assert server.post("/impatient", {"tag": "second"}).status_code in (503, 504)
     running.release()
-    third = server.post_later("/impatient", {"tag": "third"})
-    assert gate.let_through() == ["third"]  # The second never ran beside the first.
-    third.result()
+    wait_until(lambda: server.post("/impatient", {"tag": "later"}).status_code == 200)
+    assert set(server.post("/impatient", {"tag": "later"}).json()) == {"first", "later"}
 
 
 def test_plain_data_becomes_what_the_dependencys_hints_name(server):

@@ -3,6 +3,7 @@
 import os
 import threading
 
+import pydantic
 import pytest
 from starlette.testclient import TestClient
 
@@ -75,6 +76,18 @@ def test_a_failed_start_raises_the_users_error():
         pass
     with pytest.raises(StateException, match="with TestClient"):
         TestClient(Broken.to_asgi()).post("/ping")
+
+
+def test_a_pydantic_error_in_a_method_is_a_400_without_the_values(start):
+    @corkserve.service
+    class Parser:
+        @corkserve.api
+        def parse(self) -> None:
+            pydantic.TypeAdapter(dict[str, int]).validate_python({"count": "secret"})
+
+    reply = start(Parser).post("/parse")
+    assert reply.status_code == 400 and "secret" not in reply.text
+    assert reply.json()[0]["error"].startswith("count: Input should be a valid integer")
 
 
 def probed(answers, **options):

@@ -107,6 +107,32 @@ def test_routes_written_as_methods_get_the_instance(client):
     assert operation["tags"] == ["items"]
 
 
+def test_a_method_keeps_the_guards_of_its_app_router_and_route(start):
+    passed = []
+
+    def guard(name):
+        return [Depends(lambda: passed.append(name))]
+
+    guarded, inner = FastAPI(dependencies=guard("app")), APIRouter(dependencies=guard("router"))
+
+    @corkserve.service
+    @corkserve.asgi_app(guarded)
+    class Guarded:
+        @corkserve.api
+        @guarded.get("/twice", dependencies=guard("route"))
+        def both_ways(self) -> "list[int]":
+            return [1]
+
+        @inner.get("/inner")
+        def below(self): ...
+
+    guarded.include_router(inner, dependencies=guard("include"))
+    client = start(Guarded)
+    assert client.get("/twice").json() == client.post("/both_ways").json() == [1]
+    assert client.get("/inner").status_code == 200
+    assert passed == ["app", "route", "app", "include", "router"]
+
+
 def test_the_lifespan_runs_beside_the_instance_and_its_state_reaches_requests():
     events.clear()
     with TestClient(Mounting.to_asgi()) as client:
