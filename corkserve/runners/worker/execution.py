@@ -67,7 +67,11 @@ class Execution:
         if isinstance(output, Path):
             output = FileContents(output.name, output.read_bytes())
         shares = zip(self.split(run, output, lengths), run.pieces, strict=True)
-        return [self.serialise(share, job.call.wants_plain) for share, (job, _, _) in shares]
+        # A piece is still to be joined, and for that a tuple must stay a tuple.
+        return [
+            self.serialise(share, job.call.wants_plain and stop - start == job.rows)
+            for share, (job, start, stop) in shares
+        ]
 
     def serialise(self, value: Any, is_plain: bool = False) -> Outcome:
         if isinstance(value, BaseException):
