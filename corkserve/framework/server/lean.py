@@ -1,9 +1,9 @@
 """A lean HTTP/1.1 protocol for uvicorn, for the plain inference requests that are most traffic.
 
 It takes a POST to an inference route whose body has a length, with no task, scope or ASGI message.
-At the first request of any other kind it hands the connection, and that request's bytes, to
-uvicorn's own protocol for good. Headers are parsed by the same parser in both, so the two cannot
-disagree about where a request ends.
+At a request of any other kind it hands the connection, and that request's bytes, to uvicorn's own
+protocol, and takes it back when that is idle and a plain request comes. Headers are parsed by the
+same parser in both, so the two cannot disagree about where a request ends.
 """
 
 from __future__ import annotations
@@ -29,10 +29,8 @@ _HEAD = b"%b%bcontent-type: %b\r\ncontent-length: %d\r\nx-bentoml-request-id: %0
 class LeanRoutes:
     """What all lean connections of one server share."""
 
-    def __init__(self, endpoints: Mapping[str, Endpoint], max_request_bytes: int) -> None:
-        self.by_request_line = {
-            f"POST {path} HTTP/1.1\r".encode(): endpoint for path, endpoint in endpoints.items()
-        }
+    def __init__(self, max_request_bytes: int) -> None:
+        self.by_request_line: dict[bytes, Endpoint] = {}
         self.max_request_bytes = max_request_bytes
         # uvicorn's `date` and `server`, which it renews each second, and the same as bytes.
         self.default_headers: list[tuple[bytes, bytes]] | None = None
@@ -40,6 +38,10 @@ class LeanRoutes:
         # A batch's replies are all encoded, then all written. Taking turns with the kernel for
         # each one costs a quarter of the process's time in cache misses.
         self.unwritten: list[tuple[LeanProtocol, bytes, Body]] = []
+
+    def add(self, endpoints: Mapping[str, Endpoint]) -> None:
+        for path, endpoint in endpoints.items():
+            self.by_request_line[f"POST {path} HTTP/1.1\r".encode()] = endpoint
 
     def write_replies(self) -> None:
         replies, self.unwritten = self.unwritten, []
@@ -194,7 +196,7 @@ class LeanProtocol(asyncio.Protocol):
 
     def _hand_over(self, data: bytes) -> None:
         self._forget()
-        protocol = HttpToolsProtocol(**self._uvicorn_arguments)
+        protocol = _GeneralProtocol(self._routes, self._uvicorn_arguments)
         protocol.connection_made(self._transport)
         self._transport.set_protocol(protocol)
         protocol.data_received(data)
@@ -213,6 +215,37 @@ class LeanProtocol(asyncio.Protocol):
         else:
             delay_s = max(left_s, 0.001) if left_s > 0 else self._keep_alive_s
             self._idle_timer = self._loop.call_later(delay_s, self._check_idle)
+
+
+class _GeneralProtocol(HttpToolsProtocol):
+    """Clients often ask about health or metadata on the connection that they then infer on."""
+
+    def __init__(self, routes: LeanRoutes, uvicorn_arguments: dict[str, Any]) -> None:
+        super().__init__(**uvicorn_arguments)
+        self._routes = routes
+        self._uvicorn_arguments = uvicorn_arguments
+        self._is_between_requests = False
+
+    def on_message_begin(self) -> None:
+        self._is_between_requests = False
+        super().on_message_begin()
+
+    def on_message_complete(self) -> None:
+        self._is_between_requests = True
+        super().on_message_complete()
+
+    def data_received(self, data: bytes) -> None:
+        is_idle = self._is_between_requests and self.cycle and self.cycle.response_complete
+        is_plain = is_idle and data[: data.find(b"\n")] in self._routes.by_request_line
+        if not is_plain or self.flow.write_paused:
+            super().data_received(data)
+            return
+        self._unset_keepalive_if_required()
+        self.connections.discard(self)
+        protocol = LeanProtocol(self._routes, **self._uvicorn_arguments)
+        protocol.connection_made(self.transport)
+        self.transport.set_protocol(protocol)
+        protocol.data_received(data)
 
 
 def _lines(headers: Any) -> bytes:

@@ -27,7 +27,8 @@ def run_api_server(
 ) -> None:
     api = ApiServer(application, index, deployment)
     settings = deployment.settings.server
-    lean_routes = LeanRoutes(api.plain_endpoints, settings.max_request_bytes)
+    lean_routes = LeanRoutes(settings.max_request_bytes)
+    api.watch_plain_endpoints(lean_routes.add)
     protocol: Any = functools.partial(LeanProtocol, lean_routes)
     config = uvicorn.Config(
         api.asgi,
@@ -39,7 +40,7 @@ def run_api_server(
         log_config=None,
         access_log=False,
         proxy_headers=False,
-        headers=[("server", f"corkserve/{quote(application.entry.name)}")],
+        headers=[("server", f"corkserve/{quote(application.name or application.entry.name)}")],
         backlog=settings.backlog,
         timeout_keep_alive=math.ceil(settings.keep_alive_s),
         timeout_graceful_shutdown=math.ceil(settings.graceful_shutdown_s),

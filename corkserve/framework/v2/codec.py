@@ -102,12 +102,17 @@ class InferCodec:
             name, parameters = given.name, given.parameters
             try:
                 spec = self._specs.get(name)
-                if spec is None:
+                if spec is None and not self._model.takes_any_inputs:
                     raise ValueError(f"the model's inputs are {', '.join(self._specs) or 'none'}")
                 if name in inputs:
                     raise ValueError("it is given twice")
-                if self._is_strict and (
-                    given.datatype != spec.datatype or given.shape != self._fitting_shapes.get(name)
+                if (
+                    self._is_strict
+                    and spec is not None
+                    and (
+                        given.datatype != spec.datatype
+                        or given.shape != self._fitting_shapes.get(name)
+                    )
                 ):
                     self._check_input(given, spec)
                 if parameters is not None and (size := parameters.binary_data_size) is not None:
@@ -140,7 +145,11 @@ class InferCodec:
         specs = self._model.inputs
         rows = [1] if self._model.max_batch_size else []
         dims = specs[0].shape[len(rows) :] if len(specs) == 1 else None
-        if dims is None or dims.count(-1) > 1 or (specs[0].datatype == "BYTES" and _fixed(dims) > 1):
+        if (
+            dims is None
+            or dims.count(-1) > 1
+            or (specs[0].datatype == "BYTES" and _fixed(dims) > 1)
+        ):
             raise InvalidArgument(
                 "A raw request (Inference-Header-Content-Length: 0) needs a model with one input, "
                 "which is one string or has at most one variable dimension."
@@ -183,11 +192,15 @@ class InferCodec:
             else:
                 names.add(wanted.name)
                 continue
-            raise InvalidArgument(f"Output {shorten(wanted.name, 100)!r} cannot be sent: {problem}.")
+            raise InvalidArgument(
+                f"Output {shorten(wanted.name, 100)!r} cannot be sent: {problem}."
+            )
 
 
 def check_shape(shape: list[int], wanted: tuple[int, ...]) -> None:
-    if len(shape) != len(wanted) or any(w not in (-1, s) for w, s in zip(wanted, shape, strict=True)):
+    if len(shape) != len(wanted) or any(
+        w not in (-1, s) for w, s in zip(wanted, shape, strict=True)
+    ):
         raise ValueError(f"its shape is {shape}, but the model takes {list(wanted)}")
 
 
@@ -207,4 +220,6 @@ def _unsigned(parameters: dict[str, Any], key: str) -> int:
 
 
 def _left_over(size: int) -> InvalidArgument:
-    return InvalidArgument(f"The body ends with {size} bytes that no binary_data_size accounts for.")
+    return InvalidArgument(
+        f"The body ends with {size} bytes that no binary_data_size accounts for."
+    )

@@ -40,6 +40,7 @@ class Model:
     config: Mapping[str, Any] | None = None  # For /config. None: made from the fields above.
     # False leaves datatypes and shapes to `to_arguments`, and lets a result hold any outputs.
     is_strict: bool = True
+    takes_any_inputs: bool = False  # Whatever their names.
     # These three run in the API server, for each request.
     to_arguments: Callable[[dict[str, Tensor], InferRequest], dict[str, Any]] = _as_arrays
     to_outputs: Callable[[Any], Mapping[str, Any]] | None = None  # To arrays or `Tensor`s.

@@ -23,7 +23,8 @@ _CONSTANT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|(NaN|-?Infinity)')
 _NESTED = re.compile(rb"\[\s*\[")
 _ITEM_TYPES = {
     **{name: float if code in "efd" else int for name, code in CODES.items()},
-    **{"BOOL": bool, "BYTES": str},
+    "BOOL": bool,
+    "BYTES": str,
 }
 _LARGEST_EMPTY_TENSOR = 2**31
 

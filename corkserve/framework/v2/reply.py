@@ -58,7 +58,9 @@ class Reply:
                 buffers.append(tensor.to_buffer())
                 output["parameters"] = {"binary_data_size": len(buffers[-1])}  # type: ignore[assignment]
             else:
-                output["data"] = tensor.to_items() if tensor.datatype != "BYTES" else _texts(name, tensor)
+                output["data"] = (
+                    tensor.to_items() if tensor.datatype != "BYTES" else _texts(name, tensor)
+                )
             outputs.append(output)
         content = {"model_name": model.name, "model_version": model.version, "outputs": outputs}
         if self._id:
@@ -92,7 +94,9 @@ class Reply:
             elif datatype is not None and value.datatype != datatype:
                 value = Tensor.of(value.to_array(), datatype)
         except ValueError as error:
-            raise InternalServerError(f"Output {name!r} of {model.name} is wrong: {error}.") from None
+            raise InternalServerError(
+                f"Output {name!r} of {model.name} is wrong: {error}."
+            ) from None
         if options is not None and options.classification:
             labels = self._specs[name].labels if name in self._specs else ()
             return _classify(name, value, options.classification, labels, model.max_batch_size > 0)
@@ -108,7 +112,9 @@ def _texts(name: str, tensor: Tensor) -> list[str]:
         ) from None
 
 
-def _classify(name: str, tensor: Tensor, count: int, labels: Sequence[str], has_rows: bool) -> Tensor:
+def _classify(
+    name: str, tensor: Tensor, count: int, labels: Sequence[str], has_rows: bool
+) -> Tensor:
     """The `count` highest scores of each row, as "score:index" or "score:index:label"."""
     import numpy as np
 

@@ -15,11 +15,9 @@ import msgspec
 from corkserve.framework.codecs.libraries import is_tensor
 
 # `struct` and NumPy share these codes. BF16, which neither has, is the upper half of an FP32.
-CODES = {
-    **{"BOOL": "?", "UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
-    **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
-    **{"FP16": "e", "FP32": "f", "FP64": "d", "BF16": "f"},
-}
+CODES = {"BOOL": "?", "UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"}
+CODES |= {"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"}
+CODES |= {"FP16": "e", "FP32": "f", "FP64": "d", "BF16": "f"}
 ITEM_BYTES = {**{name: struct.calcsize(f"<{code}") for name, code in CODES.items()}, "BF16": 2}
 DATATYPES = (*CODES, "BYTES")
 _BY_DTYPE = {

@@ -1,0 +1,26 @@
+"""Recognises the folders of other servers' users, by file names, without importing an adapter.
+
+Each adapter has `load_application(folder) -> Application`.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_OWN_FILES = ("service.py", "bentofile.yaml", "bentofile.yml")
+_INFERLESS = re.compile(rb"\bInferlessPythonModel\b|^\s*(import|from) inferless\b", re.MULTILINE)
+_TRITON_FILES = ("config.pbtxt", "[0-9]*/config.pbtxt", "[0-9]*/model.*")
+
+
+def find_adapter(folder: Path) -> str | None:
+    """The module that serves `folder`, unless that holds a service or nothing known."""
+    if not folder.is_dir() or any((folder / name).is_file() for name in _OWN_FILES):
+        return None
+    app = folder / "app.py"
+    if app.is_file() and _INFERLESS.search(app.read_bytes()):
+        return "corkserve.adapters.inferless"
+    # One model's folder, or a repository of them.
+    if any(any(folder.glob(above + name)) for above in ("", "*/") for name in _TRITON_FILES):
+        return "corkserve.adapters.triton"
+    return None

@@ -1,0 +1,57 @@
+"""A model's statistics as Triton reports them, from the series that /metrics shows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from corkserve.framework.v2.model import Model
+from corkserve.observability.ledger import Series
+
+Totals = Mapping[Series, list[float]]
+
+
+def model_statistics(model: Model, endpoint: str, totals: Totals) -> dict[str, Any]:
+    """`endpoint` is the label under which the API servers count the model's requests."""
+
+    def histogram(suffix: str, **labels: str) -> tuple[int, float]:
+        found = [
+            cells
+            for series, cells in totals.items()
+            if series.names[0].endswith(suffix) and labels.items() <= dict(series.labels).items()
+        ]
+        return int(sum(sum(cells[:-1]) for cells in found)), sum(cells[-1] for cells in found)
+
+    method = {"runner_name": model.runner, "method_name": model.method}
+    answered, answered_s = histogram("_request_duration_seconds", endpoint=endpoint)
+    succeeded, succeeded_s = histogram(
+        "_request_duration_seconds", endpoint=endpoint, http_response_code="200"
+    )
+    batches, rows = histogram("_adaptive_batch_size", **method)
+    calls, _ = histogram("corkserve_model_seconds", **method)
+    waited, wait_s = histogram("corkserve_queue_wait_seconds", **method)
+    served, latency_s = histogram("corkserve_method_latency_seconds", **method)
+    return {
+        "name": model.name,
+        "version": model.version,
+        "last_inference": 0,
+        "inference_count": int(rows) if batches else succeeded,
+        "execution_count": batches or calls,
+        "inference_stats": {
+            "success": _duration(succeeded, succeeded_s),
+            "fail": _duration(answered - succeeded, answered_s - succeeded_s),
+            "queue": _duration(waited, wait_s),
+            "compute_input": _duration(served, 0),
+            "compute_infer": _duration(served, max(latency_s - wait_s, 0)),
+            "compute_output": _duration(served, 0),
+            "cache_hit": _duration(0, 0),
+            "cache_miss": _duration(0, 0),
+        },
+        "batch_stats": [],
+        "response_stats": {},
+        "memory_usage": [],
+    }
+
+
+def _duration(count: int, total_s: float) -> dict[str, int]:
+    return {"count": count, "ns": round(total_s * 1e9)}
