@@ -9,13 +9,17 @@ from corkserve.runners.description import MethodDescription
 
 
 def summary(application: Application, deployment: Deployment) -> list[str]:
-    paths = {route.method: route.path for route in application.routes}
+    paths = {(application.entry.name, route.method): route.path for route in application.routes}
+    for model in application.models:
+        paths[model.runner, model.method] = (
+            f"/v2/models/{model.name}/versions/{model.version}/infer"
+        )
     lines = []
     for runner in application.runners:
         workers, threads = len(deployment.sockets[runner.name]), deployment.threads[runner.name]
         lines.append(f"{runner.name}: workers={workers} threads={threads}")
         for name, batching in deployment.settings.runners[runner.name].methods.items():
-            label = f"POST {paths[name]}" if runner is application.entry and name in paths else name
+            label = f"POST {path}" if (path := paths.get((runner.name, name))) else name
             lines.append(f"  {label}: {_batching(runner.methods[name], batching)}")
     return lines
 

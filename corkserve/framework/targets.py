@@ -14,18 +14,22 @@ from typing import Any, NamedTuple
 
 from corkserve.exceptions import ImportServiceError
 from corkserve.framework.application import Application
+from corkserve.framework.foreign import find_adapter
 
 _BUILD_FILES = ("bentofile.yaml", "bentofile.yml")
 
 
 def load_target(target: str, working_dir: Path) -> Application:
     """Import `module:attribute`, `file.py:attribute`, a module or file alone, or a folder."""
-    folder, module_name, attribute = locate(target, working_dir)
+    folder, module_name, attribute, is_adapter = locate(target, working_dir)
     if str(folder) not in sys.path[:1]:
         sys.path.insert(0, str(folder))
     started_in = Path.cwd()
     os.chdir(folder)  # A module may open its own files by relative path.
     try:
+        if is_adapter:
+            application: Application = importlib.import_module(module_name).load_application(folder)
+            return application
         module = _import(module_name, folder)
         return _named(module, attribute) if attribute else _only(module)
     finally:
@@ -42,6 +46,7 @@ class Location(NamedTuple):
     folder: Path  # To import from.
     module: str
     attribute: str  # Empty: the module's only service.
+    is_adapter: bool = False  # The module is one of corkserve's, and reads the folder.
 
 
 def locate(target: str, working_dir: Path) -> Location:
@@ -49,6 +54,9 @@ def locate(target: str, working_dir: Path) -> Location:
     folder = working_dir.resolve()
     # Not resolved: a file that is a link, as in a mounted ConfigMap, keeps its name and neighbours.
     path = Path(os.path.normpath(folder / place))
+    is_module = attribute or Path(f"{path}.py").is_file()
+    if not is_module and (adapter := find_adapter(path)):
+        return Location(path, adapter, "", is_adapter=True)
     if path == folder or _is_project(path):
         place, _, named = _service_of_folder(path).partition(":")
         return _locate_module(place, path, attribute or named)

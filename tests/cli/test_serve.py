@@ -39,6 +39,13 @@ def test_the_manual_lists_exactly_the_flags_that_exist():
     assert listed == flags - {"target"}
 
 
+def test_the_manual_lists_exactly_the_commands_that_exist():
+    listed = re.findall(
+        r"^\| `corkserve (\w[\w-]*)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE
+    )
+    assert set(listed) == set(main.list_commands(None))
+
+
 def test_development_refuses_any_host_but_loopback(tmp_path):
     arguments = ["serve", "--development", "--host", "0.0.0.0", "--working-dir", str(tmp_path)]
     result = CliRunner().invoke(main, arguments)
