@@ -27,6 +27,7 @@ class Composer:
         self._split = policy.split_requests
         self._cap = policy.max_batch_cost or math.inf
         self._rearranges = rearranges
+        self._may_probe = rearranges  # once
         self._backlogged = 0  # batches that left rows behind, since the last exploration
         self._exploring_credit_s = 0.0
 
@@ -40,7 +41,13 @@ class Composer:
         cost, forecast, head = self._cost, self._forecast, lineup.head
         wanted = min(size, lineup.rows)
         by_length = cost.length_matters and cost.trusted and head.lengths is not None
-        if by_length and self._rearranges and wanted > 1:
+        if cost.needs_small_timing and self._may_probe and wanted > 1:
+            self._may_probe = False
+            shortest = min(islice(lineup.live(), wanted), key=lambda r: max(r.lengths or [0]))
+            pieces, rows = fill([shortest], 1, self._split)
+            keep_time = False
+            reason = ReleaseReason.EXPLORING
+        elif by_length and self._rearranges and wanted > 1:
             pieces = similar_lengths(
                 lineup, size, cost, forecast.overhead_s, self._split, self._cap
             )

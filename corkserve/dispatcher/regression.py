@@ -21,7 +21,10 @@ _WITH_LENGTH = tuple(
 # How many variances of error a term must explain to be kept. A fixed cost is free, so that a model
 # seen at only one size is taken to gain from batching: acting on that is how it gets tested.
 _PRICES = (0.0, 4.0, 12.0, 10.0, 10.0)
-_PRICES_SUSPECTING_PADDING = (0.0, 4.0, 12.0, 3.0, 10.0)
+_PRICE_OF_SUSPECTED_PADDING = 2.0
+# Batches grouped by length hold little padding, so total length then fits about as well. Believing
+# it would end the grouping, at the cost of a very slow batch.
+_PRICE_OF_TOTAL_BESIDE_PADDING = 100.0
 
 _ASSUMED_VARIANCE = 0.1**2  # of relative error, until there are enough points to measure it
 _LEAST_VARIANCE = 0.01**2
@@ -34,11 +37,12 @@ def fit(
     *,
     with_length: bool,
     suspect_padding: bool,
+    had_padding: bool,
 ) -> list[float]:
     """The five coefficients that best give `times`. A point holds the value of each term.
 
     `weights` should make errors relative. With `suspect_padding`, padded length is preferred to
-    rows where either would do.
+    rows where either would do. With `had_padding`, it is strongly preferred to total length.
     """
     width = 5 if with_length else 2
     columns = list(zip(*points, strict=True))[:width]
@@ -60,7 +64,11 @@ def fit(
     if variance is None or len(points) < 4:
         variance = _ASSUMED_VARIANCE
     unit = max(variance, _LEAST_VARIANCE)
-    prices = _PRICES_SUSPECTING_PADDING if suspect_padding else _PRICES
+    prices = list(_PRICES)
+    if suspect_padding:
+        prices[PADDED] = _PRICE_OF_SUSPECTED_PADDING
+    elif had_padding:
+        prices[TOTAL] = _PRICE_OF_TOTAL_BESIDE_PADDING
     _, terms, solution = min(fits, key=lambda f: f[0] / unit + sum(prices[t] for t in f[1]))
     found = dict(zip(terms, solution, strict=True))
     return [found.get(term, 0.0) for term in range(5)]

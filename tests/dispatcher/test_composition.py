@@ -180,6 +180,17 @@ def test_lengths_are_mixed_when_padding_is_free(worker):
     assert w.sizes() == [4]
 
 
+@pytest.mark.parametrize("first_call_s", [0.01, 0.1, 30])
+def test_one_wasteful_batch_teaches_that_padding_costs(worker, first_call_s):
+    w, random = worker(padded_model_s, max_latency_ms=None), Random(0)
+    w.submit(lengths=[50])
+    w.finish(w.decide(), first_call_s)
+    for _ in range(200):
+        w.submit(lengths=[random.choice([10, 10, 10, 500])])
+    mixed = [batch for batch in w.drain() if len(set(lengths_of(batch))) > 1]
+    assert len([batch for batch in mixed if batch.rows > 8]) <= 2
+
+
 def test_a_rare_length_leaves_in_its_turn(worker):
     w = trained_on_lengths(worker, padded_model_s)
     w.submit_many(10, lengths=[5])

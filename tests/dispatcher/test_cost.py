@@ -104,3 +104,14 @@ def test_it_learns_whether_and_how_length_matters(model_s, matters):
     assert cost.length_matters is matters
     for shape in [(2, 10, 15), (8, 200, 400), (8, 50, 380)]:
         assert cost.predict_s(*shape) == pytest.approx(model_s(*shape), rel=0.15)
+
+
+def test_padding_is_not_forgotten_once_batches_hold_little_of_it():
+    random, cost = Random(0), CostModel()
+    shapes = [(1, 10, 10), (32, 200, 900), (1, 12, 12)]
+    for _ in range(2500):
+        rows, longest = random.randint(1, 8), random.randint(5, 250)
+        shapes.append((rows, longest, round(rows * longest * random.uniform(0.99, 1))))
+    for index, (rows, longest, total) in enumerate(shapes):
+        cost.observe(rows, (0.005 + 0.0003 * rows * longest) * random.gauss(1, 0.1), longest, total)
+        assert index < 20 or cost.predict_s(32, 200, 900) > 1

@@ -81,7 +81,7 @@ def test_good_requests_are_answered_beside_bad_ones():
 def test_mixed_length_text_beats_no_batching_and_nobody_starves():
     model = SimulatedModel(fixed_s=0.0055, per_padded_s=0.00029, attention_length=1000, noise=0.1)
     policy = BatchPolicy(max_batch_size=32, max_latency_ms=60_000)
-    scenario = Scenario(model, Callers(64), policy, 30, Mix(median_length=16))
+    scenario = Scenario(model, Callers(64), policy, 90, Mix(median_length=16))
     outcome = simulate(scenario)
     assert outcome.goodput_per_s >= 1.25 * simulate(scenario, Fixed(1)).goodput_per_s
     assert max(outcome.latencies_s[200:]) < 3 * outcome.latency_s()

@@ -9,7 +9,7 @@ from corkserve.tuning.tune.curve import Curve, Point
 
 def curve_of(times_ms, compile_ms=0, rows_per_request=1):
     points = [
-        Point(rows, ms, ms + compile_ms, 0.02, 1000 * rows / ms / rows_per_request)
+        Point(rows, rows, ms, ms + compile_ms, 0.02, 1000 * rows / ms / rows_per_request)
         for rows, ms in times_ms.items()
     ]
     return Curve(1, rows_per_request, points)
