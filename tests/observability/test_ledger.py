@@ -3,7 +3,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from corkserve.observability.exposition import render_metrics
 from corkserve.observability.ledger import Ledger
-from corkserve.observability.meters import BatchMeter, RequestMeter
+from corkserve.observability.meters import RequestMeter
+from tests.support.recording import recorded
 
 
 def samples(folder, name):
@@ -54,14 +55,18 @@ def test_a_label_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize("largest", [1, 2, 3, 32, 1000])
-@pytest.mark.parametrize("namespace", ["bentoml_runner", "bentoml_service"])
-def test_batch_size_bounds_rise_strictly_up_to_the_maximum(largest, namespace, tmp_path):
-    BatchMeter(Ledger(tmp_path), {}, largest).count_batch(largest, 1, 0, "full")
-    buckets = samples(tmp_path, f"{namespace}_adaptive_batch_size_bucket")
-    bounds = [float(sample.labels["le"]) for sample in buckets]
-    assert bounds == sorted(set(bounds))
-    assert bounds[-2:] == [largest, float("inf")]
-    assert [sample.value for sample in buckets] == [0] * (len(bounds) - 2) + [1, 1]
+def test_batch_size_bounds_rise_strictly_up_to_the_maximum(largest):
+    with recorded(max_batch_size=largest) as model:
+        model.send([0] * largest).result()
+        model.caller.sync()
+        for namespace in ("bentoml_runner", "bentoml_service"):
+            buckets = samples(
+                model.caller.metrics_folder, f"{namespace}_adaptive_batch_size_bucket"
+            )
+            bounds = [float(sample.labels["le"]) for sample in buckets]
+            assert bounds == sorted(set(bounds))
+            assert bounds[-2:] == [largest, float("inf")]
+            assert [sample.value for sample in buckets] == [0] * (len(bounds) - 2) + [1, 1]
 
 
 def test_a_duration_on_a_bound_counts_in_that_bucket(tmp_path):

@@ -50,7 +50,7 @@ class Caller:
     """Calls a service as the API server does, from any thread."""
 
     def __init__(self, runner, deployment):
-        self._deployment = deployment
+        self.metrics_folder = deployment.metrics_folder
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -77,7 +77,7 @@ class Caller:
             reply.error()
 
     def metric(self, name, **labels):
-        text = render_metrics(self._deployment.metrics_folder)
+        text = render_metrics(self.metrics_folder)
         return sum(
             sample.value
             for family in text_string_to_metric_families(text)
