@@ -114,4 +114,4 @@ def test_every_library_is_served_with_its_saved_signature(their_home, tmp_path):
         assert len(results) == 5
         for name, rows in results.items():
             np.testing.assert_allclose(rows, [[2], [6]])
-            assert server.metric("bentoml_runner_adaptive_batch_size_count", runner_name=name)
+            server.wait_for_metric("bentoml_runner_adaptive_batch_size_count", 1, runner_name=name)

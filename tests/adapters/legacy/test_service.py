@@ -11,7 +11,7 @@ import corkserve as bentoml
 from corkserve.configuration.resolve import resolve
 from corkserve.io import JSON
 from tests.support.gate import Gate
-from tests.support.serving import serve_source
+from tests.support.serving import serve_source, wait_until
 
 HIDDEN = "The server could not answer this request. Its log has the cause."
 SOURCE = """
@@ -198,8 +198,8 @@ def test_metrics_have_the_legacy_names_and_the_services_own(server):
     server.post("/v1/add", [1])
     own = {"service_name": "pairs", "http_response_code": "200"}
     assert server.metric("bentoml_api_server_request_total", **own, endpoint="/v1/add")
-    assert server.metric("bentoml_runner_request_total", **own, runner_name="pairs")
-    assert server.metric("bentoml_runner_adaptive_batch_size_count", method_name="add")
+    wait_until(lambda: server.metric("bentoml_runner_request_total", **own, runner_name="pairs"))
+    wait_until(lambda: server.metric("bentoml_runner_adaptive_batch_size_count", method_name="add"))
 
 
 def test_the_service_documents_itself(server):
