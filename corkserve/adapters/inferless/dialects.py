@@ -34,6 +34,7 @@ class Tensors:
 
     def __init__(self, project: Project) -> None:
         self._fields = project.inputs.fields
+        self._outputs = project.outputs
         self._is_batched = project.batching is not None
         self._check = JsonCodec(project).check_arguments
 
@@ -54,7 +55,7 @@ class Tensors:
 
     def to_outputs(self, results: list[dict[str, Any]]) -> dict[str, Tensor]:
         rows = [
-            {name: to_tensor(value) for name, value in result.items() if value is not None}
+            {name: self._tensor(name, value) for name, value in result.items() if value is not None}
             for result in results
         ]
         if not self._is_batched:
@@ -63,11 +64,22 @@ class Tensors:
             raise _unequal("have different outputs")
         return {name: _stack(name, [row[name] for row in rows]) for name in rows[0]}
 
+    def _tensor(self, name: str, value: Any) -> Tensor:
+        """It has the datatype that the response class declares, unless the value does not fit."""
+        tensor = to_tensor(value)
+        declared = self._outputs[name].datatype if name in self._outputs else None
+        if declared and type(tensor.data) is list:
+            is_integer = tensor.datatype == "INT64"
+            is_small = is_integer and -(2**31) <= min(tensor.data) and max(tensor.data) < 2**31
+            if not tensor.data or (is_small and declared in ("INT32", "FP64")):
+                tensor.datatype = declared
+        return tensor
+
 
 def _stack(name: str, rows: list[Tensor]) -> Tensor:
     datatypes = {row.datatype for row in rows}
-    if datatypes == {"INT64", "FP64"}:  # As where one row's score is a plain 0.
-        datatypes = {"FP64"}
+    if len(datatypes) > 1 and datatypes <= {"INT32", "INT64", "FP64"}:  # A score may be a plain 0.
+        datatypes = {"FP64" if "FP64" in datatypes else "INT64"}
     if len(datatypes) > 1 or any(row.shape != rows[0].shape for row in rows):
         raise _unequal(f"differ in the type or shape of {name!r}")
     items = [item for row in rows for item in row.to_items()]

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import pydantic
-from typing_extensions import NotRequired, TypedDict
+from typing_extensions import NotRequired
 
 from corkserve.exceptions import ConfigurationError
+from corkserve.framework.codecs.hints import typed_dict
 from corkserve.framework.v2.model import TensorSpec
 from corkserve.framework.v2.tensor import DATATYPES, Tensor, nest
 
@@ -66,8 +67,7 @@ def inputs_of_schema(schema: Any) -> Inputs:
         raise ConfigurationError("INPUT_SCHEMA, in input_schema.py, must be a dict by input name.")
     fields = {name: _read_entry(name, entry) for name, entry in schema.items()}
     hints = {name: _hint(field, schema[name].get("example")) for name, field in fields.items()}
-    item: Any = TypedDict("Input", hints)  # type: ignore[misc]
-    item.__pydantic_config__ = {"extra": "forbid"}
+    item = pydantic.with_config(pydantic.ConfigDict(extra="forbid"))(typed_dict("Input", hints))
     optional = {name for name, field in fields.items() if field.is_optional}
 
     def drop_nulls(values: Any) -> Any:
@@ -85,7 +85,7 @@ def _read_entry(name: str, entry: Any) -> Field:
     where = f"INPUT_SCHEMA[{name!r}], in input_schema.py,"
     if not isinstance(entry, dict):
         raise ConfigurationError(f"{where} must be a dict with a datatype and a shape.")
-    datatype, shape = str(entry.get("datatype")).upper(), entry.get("shape")
+    datatype, shape = str(entry.get("datatype")).upper(), entry.get("shape", [])
     if datatype not in (*DATATYPES, "STRING"):
         raise ConfigurationError(
             f"{where} has the datatype {entry.get('datatype')!r}. "

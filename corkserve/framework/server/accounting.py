@@ -22,13 +22,13 @@ class Accounting:
         self._identity = identity_labels(name, name if application.names_runner else None)
         self._scrape_paths = {"/metrics", f"{application.path_prefix}/metrics"}
         self._traffic = traffic
-        self._ledger = Ledger(deployment.metrics_folder)
+        self.ledger = Ledger(deployment.metrics_folder)
         self._meters: dict[str, RequestMeter] = {}
 
     def meter(self, label: str, expected_statuses: tuple[int, ...] = ()) -> RequestMeter | None:
         if self._settings.enabled and label not in self._meters and label not in self._scrape_paths:
             self._meters[label] = RequestMeter(
-                self._ledger,
+                self.ledger,
                 self._namespace,
                 self._identity,
                 label,
@@ -58,7 +58,7 @@ class Accounting:
             )
 
     def close(self) -> None:
-        self._ledger.close()
+        self.ledger.close()
 
 
 class WatchedReply:

@@ -86,7 +86,8 @@ class ApiServer:
         if self._v2 is None:
             from corkserve.framework.v2.site import Site
 
-            self._v2 = Site(self._application, self._deployment, self.pools, self._codecs)
+            ledger = self._accounting.ledger
+            self._v2 = Site(self._application, self._deployment, self.pools, self._codecs, ledger)
             for route, runner, label in self._v2.infer_routes():
                 scope = {"type": "http", "method": "POST", "path": route.path, "headers": []}
                 if self._is_v2(scope, route.path):

@@ -9,6 +9,7 @@ same parser in both, so the two cannot disagree about where a request ends.
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -146,7 +147,7 @@ class LeanProtocol(asyncio.Protocol):
         body_start = data.find(b"\r\n\r\n") + 4
         if endpoint is None or body_start == 3:
             is_partial = line_end < 0 and b"POST /".startswith(data[:6])
-            if (endpoint or is_partial) and len(data) < _LONGEST_HEAD_BYTES:
+            if (endpoint or is_partial) and len(data) < _LONGEST_HEAD_BYTES and b"\n\n" not in data:
                 self._unread = data
             else:
                 self._hand_over(data)
@@ -154,7 +155,13 @@ class LeanProtocol(asyncio.Protocol):
         headers = self._headers = {}
         try:
             self._parser.feed_data(data[:body_start])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except httptools.HttpParserUpgrade:
+            # Java's client offers HTTP/2 with every request, and the parser then skips the body.
+            self._parser = httptools.HttpRequestParser(self)
+            head, offers = re.subn(rb"(?im)^upgrade:.*\n", b"", data[:body_start])
+            (self._read_head if offers else self._hand_over)(head + data[body_start:])
+            return
+        except httptools.HttpParserError:
             self._hand_over(data)
             return
         length = int(headers.get(b"content-length", 0))

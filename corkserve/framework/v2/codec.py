@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from typing import Any
 
 from corkserve.exceptions import InvalidArgument
@@ -21,9 +22,10 @@ _LAST_PRIORITY = 2**31
 
 
 class InferCodec:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, last_inference_s: memoryview[float]) -> None:
         self.plainness = model.plainness
         self._model = model
+        self._last_inference_s = last_inference_s
         self._specs = {spec.name: spec for spec in model.inputs}
         self._required = {spec.name for spec in model.inputs if not spec.is_optional}
         self._outputs = {spec.name: spec for spec in model.outputs}
@@ -35,6 +37,7 @@ class InferCodec:
 
     def read_call(self, body: Body, headers: Headers, call: Call) -> tuple[dict[str, Any], Reply]:
         model = self._model
+        self._last_inference_s[0] = time.time()
         request, rest = self._split(body, headers.get(JSON_LENGTH))
         inputs = self._read_inputs(request, rest) if request.inputs else self._read_raw(rest)
         if not self._required <= inputs.keys():

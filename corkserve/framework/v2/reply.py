@@ -56,7 +56,7 @@ class Reply:
             is_binary = None if options is None else options.binary_data
             if self.is_binary if is_binary is None else is_binary:
                 buffers.append(tensor.to_buffer())
-                output["parameters"] = {"binary_data_size": len(buffers[-1])}  # type: ignore[assignment]
+                output["parameters"] = {"binary_data_size": len(buffers[-1])}
             else:
                 output["data"] = (
                     tensor.to_items() if tensor.datatype != "BYTES" else _texts(name, tensor)
@@ -100,7 +100,7 @@ class Reply:
         if options is not None and options.classification:
             labels = self._specs[name].labels if name in self._specs else ()
             return _classify(name, value, options.classification, labels, model.max_batch_size > 0)
-        return value  # type: ignore[no-any-return]
+        return value
 
 
 def _texts(name: str, tensor: Tensor) -> list[str]:

@@ -12,6 +12,8 @@ from corkserve.framework.v2.catalog import Catalog
 from corkserve.framework.v2.codec import InferCodec
 from corkserve.framework.v2.model import Model
 from corkserve.framework.v2.pages import Pages
+from corkserve.framework.v2.statistics import last_inference_cell
+from corkserve.observability.ledger import Ledger
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.pool.pool import WorkerPool
 
@@ -29,6 +31,7 @@ class Site:
         deployment: Deployment,
         pools: Mapping[str, WorkerPool],
         codecs: Mapping[str, Codec],
+        ledger: Ledger,
     ) -> None:
         """`codecs` are those of the application's own routes, by path."""
         if application.models:
@@ -37,6 +40,7 @@ class Site:
             from corkserve.framework.v2.methods import catalog_of_methods
 
             self._catalog = catalog_of_methods(application, codecs)
+        self._ledger = ledger
         self._prefixes = dict.fromkeys(("", application.path_prefix))
         self._own_routes = {(application.entry.name, r.method): r for r in application.routes}
         self.pages = Pages(self._catalog, deployment, pools, self._label)
@@ -45,7 +49,7 @@ class Site:
         for model in self._catalog.models:
             own = self._own_routes.get((model.runner, model.method))
             wants_request = own is not None and own.wants_request
-            make_codec = functools.partial(_make_codec, model)
+            make_codec = functools.partial(self._make_codec, model)
             for path in self._catalog.infer_paths(model):
                 for prefix in self._prefixes:
                     route = Route(prefix + path, model.method, make_codec, None, wants_request)
@@ -55,6 +59,6 @@ class Site:
         own = self._own_routes.get((model.runner, model.method))
         return own.path if own else next(self._catalog.infer_paths(model))
 
-
-def _make_codec(model: Model) -> Codec:
-    return cast(Codec, InferCodec(model))  # It has `read_call`, so it is not asked for the rest.
+    def _make_codec(self, model: Model) -> Codec:
+        codec = InferCodec(model, last_inference_cell(model, self._ledger))
+        return cast(Codec, codec)  # It has `read_call`, so it is not asked for the rest.

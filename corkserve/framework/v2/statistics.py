@@ -6,23 +6,34 @@ from collections.abc import Mapping
 from typing import Any
 
 from corkserve.framework.v2.model import Model
-from corkserve.observability.ledger import Series
+from corkserve.observability.ledger import Ledger, Series
 
 Totals = Mapping[Series, list[float]]
+
+_LAST_INFERENCE = "corkserve_last_inference_timestamp_seconds"
+
+
+def last_inference_cell(model: Model, ledger: Ledger) -> memoryview[float]:
+    text = "When the last request came to a model's v2 route"
+    return ledger.series(_LAST_INFERENCE, "latest", text, _method_labels(model))
 
 
 def model_statistics(model: Model, endpoint: str, totals: Totals) -> dict[str, Any]:
     """`endpoint` is the label under which the API servers count the model's requests."""
 
-    def histogram(suffix: str, **labels: str) -> tuple[int, float]:
-        found = [
+    def find(suffix: str, labels: Mapping[str, str]) -> list[list[float]]:
+        return [
             cells
             for series, cells in totals.items()
             if series.names[0].endswith(suffix) and labels.items() <= dict(series.labels).items()
         ]
+
+    def histogram(suffix: str, **labels: str) -> tuple[int, float]:
+        found = find(suffix, labels)
         return int(sum(sum(cells[:-1]) for cells in found)), sum(cells[-1] for cells in found)
 
-    method = {"runner_name": model.runner, "method_name": model.method}
+    method = _method_labels(model)
+    last_s = max((cells[0] for cells in find(_LAST_INFERENCE, method)), default=0)
     answered, answered_s = histogram("_request_duration_seconds", endpoint=endpoint)
     succeeded, succeeded_s = histogram(
         "_request_duration_seconds", endpoint=endpoint, http_response_code="200"
@@ -34,7 +45,7 @@ def model_statistics(model: Model, endpoint: str, totals: Totals) -> dict[str, A
     return {
         "name": model.name,
         "version": model.version,
-        "last_inference": 0,
+        "last_inference": round(last_s * 1000),
         "inference_count": int(rows) if batches else succeeded,
         "execution_count": batches or calls,
         "inference_stats": {
@@ -51,6 +62,10 @@ def model_statistics(model: Model, endpoint: str, totals: Totals) -> dict[str, A
         "response_stats": {},
         "memory_usage": [],
     }
+
+
+def _method_labels(model: Model) -> dict[str, str]:
+    return {"runner_name": model.runner, "method_name": model.method}
 
 
 def _duration(count: int, total_s: float) -> dict[str, int]:

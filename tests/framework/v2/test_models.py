@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import time
 
 import ml_dtypes
 import numpy as np
@@ -52,6 +53,7 @@ xy = {
     "inputs": [TensorSpec("x", "FP32", (-1, 2))],
     "outputs": [TensorSpec("y", "FP32", (-1, 2), labels=["left", "right"])],
 }
+scale = {"name": "scale", "runner": "second", "max_batch_size": 8, **xy}
 
 
 class Definition:
@@ -60,8 +62,8 @@ class Definition:
             Model(name="echo", runner="first", method="echo", inputs=every, outputs=every),
             Model(name="held", runner="first", method="held", **xy),
             Model(name="broken", runner="first", method="broken", **xy),
-            Model(name="scale", version="10", runner="second", method="triple", max_batch_size=8, **xy),
-            Model(name="scale", version="2", runner="second", method="double", max_batch_size=8, **xy),
+            Model(version="10", method="triple", **scale),
+            Model(version="2", method="double", **scale),
         ])
 
 
@@ -251,12 +253,13 @@ def test_statistics_add_up_over_api_servers_and_count_each_request_once(server):
             ]
         )
 
-    before = statistics()[1]
+    before, began_s = statistics()[1], time.time()
     for _ in range(6):
         with connect(server) as client:
             infer(client, "scale", {"x": np.ones((3, 2), np.float32)}, model_version="2")
     server.post("/v2/models/scale/versions/2/infer", {"inputs": []})
     wait_until(lambda: (statistics()[1] - before).tolist() == [18, 6, 6, 1, 6], patience_s=10)
+    assert began_s * 1000 - 1 <= statistics()[0]["last_inference"] <= time.time() * 1000 + 1
     times = statistics()[0]["inference_stats"]
     assert times["success"]["ns"] > times["compute_infer"]["ns"] > 0
     assert not server.metric("bentoml_runner_request_total")

@@ -19,7 +19,7 @@ from corkserve.runners.pool.call import Call
 def make_codec(datatype="FP32", shape=(-1, -1), **options):
     specs = [TensorSpec("x", datatype, shape)]
     options = {"inputs": specs, "outputs": specs, **options}
-    return InferCodec(Model(name="echo", runner="echo", method="infer", **options))
+    return InferCodec(Model(name="echo", runner="echo", method="infer", **options), [0.0])
 
 
 def read(codec, content, tail=None, call=None):
