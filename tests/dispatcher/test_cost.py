@@ -108,10 +108,11 @@ def test_it_learns_whether_and_how_length_matters(model_s, matters):
 
 def test_padding_is_not_forgotten_once_batches_hold_little_of_it():
     random, cost = Random(0), CostModel()
-    shapes = [(1, 10, 10), (32, 200, 900), (1, 12, 12)]
-    for _ in range(2500):
-        rows, longest = random.randint(1, 8), random.randint(5, 250)
-        shapes.append((rows, longest, round(rows * longest * random.uniform(0.99, 1))))
-    for index, (rows, longest, total) in enumerate(shapes):
-        cost.observe(rows, (0.005 + 0.0003 * rows * longest) * random.gauss(1, 0.1), longest, total)
-        assert index < 20 or cost.predict_s(32, 200, 900) > 1
+    for shape in [(1, 10, 10), (32, 200, 900), (1, 12, 12)]:
+        cost.observe(shape[0], 0.005 + 0.0003 * shape[0] * shape[1], *shape[1:])
+    for _ in range(1000):
+        rows, tokens = random.randint(1, 8), random.randint(5, 250)
+        longest = round(tokens * random.uniform(1, 1.2))  # a noisy proxy, as characters are
+        elapsed_s = (0.005 + 0.0003 * rows * tokens) * random.gauss(1, 0.1)
+        cost.observe(rows, elapsed_s, longest, rows * tokens)
+        assert cost.predict_s(32, 200, 900) > 1
