@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import sys
 from dataclasses import asdict
@@ -48,7 +49,7 @@ _MOST_PER_S = 200_000  # Far more than one thread can send, and the schedule has
 @model_option
 @click.option("--latency-ms", type=Number(), help="Only answers this quick count as goodput.")
 @click.option("--price-per-hour", type=Number(), help="The server's, for a cost per 1,000 answers.")
-@click.option("--token", envvar="CORKSERVE_TOKEN", show_envvar=True, help="A bearer token.")
+@click.option("--token", envvar="CORKSERVE_API_TOKEN", show_envvar=True, help="A bearer token.")
 @click.option(
     "--ca-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -118,7 +119,8 @@ def _run(runner: Runner, steps: list[Step]) -> list[Step]:
     step_ms = round(1000 * (runner.terms.warmup_s + runner.terms.duration_s))
     finished: list[Step] = []
     # Drawn between events: a thread of its own would hold the GIL and delay the load.
-    with click.progressbar(length=step_ms * len(steps), file=sys.stderr) as bar:
+    screen = sys.stderr if sys.stderr.isatty() else io.StringIO()
+    with click.progressbar(length=step_ms * len(steps), file=screen) as bar:
 
         def show(now_s: float) -> None:
             bar.update(step_ms * len(finished) + min(step_ms, round(now_s * 1000)) - bar.pos)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import signal
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -93,6 +94,7 @@ def tune(
     check_writable(output)
     with redirect_stdout(sys.stderr):  # What a module prints on import would corrupt the JSON.
         subject = find_subject(target, working_dir, route, model, method)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers end with it.
     goal = Goal(latency_ms, percentile)
     with tempfile.TemporaryDirectory(prefix="corkserve-tune-") as folder:
         tuner = Tuner(subject, goal, payload, duration, Path(folder), _say_stage)
@@ -160,6 +162,8 @@ def _tables(subject: Subject, found: Findings, latency_ms: float) -> list[str]:
             ["Batch ms", *(figure(point.batch_ms) for point in curve.points)],
             ["Requests/s", *(figure(point.requests_per_s) for point in curve.points)],
         ]
+        if any(point.mean_rows < 0.9 * point.rows for point in curve.points):
+            costs.insert(1, ["Mean rows", *(f"{point.mean_rows:.1f}" for point in curve.points)])
         title = f"{subject.name} on {curve.workers} worker{'s' * (curve.workers > 1)}, saturated"
         parts.append(f"{title}\n{aligned(costs)}\nStopped there: {curve.end}.")
     best = [["Workers", "Batch size", "Buckets", "Strategy", "Predicted/s", ""]]

@@ -150,3 +150,8 @@ def test_https_is_verified_and_every_request_carries_the_token(tmp_path):
         assert "--token" in bench(*call).stderr
         run = run_of(*call, "--token=sesame", "--concurrency=2", "--rate=100")
     assert "sesame" not in json.dumps(run)
+
+
+@pytest.mark.parametrize("model", ["lengths", "mean"])
+def test_a_model_is_loaded_with_binary_tensors_made_from_its_metadata(url, model):
+    assert run_of(url, "--model", model, "--concurrency=2")["url"].endswith(f"/{model}/infer")

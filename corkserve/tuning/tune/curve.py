@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from corkserve.tuning import load
-from corkserve.tuning.bench.remote import Remote
+from corkserve.tuning.bench.remote import Batches, Remote
 from corkserve.tuning.tune.probe import Probe
 from corkserve.tuning.tune.subject import Subject
 from corkserve.tuning.tune.trial import TrialFailure
@@ -31,6 +31,7 @@ class Point:
     """The fields are keys of `corkserve tune --json`."""
 
     rows: int
+    mean_rows: float  # Fewer, where the dispatcher keeps rows of unlike length apart.
     batch_ms: float
     first_batch_ms: float
     noise: float  # The spread of the logarithm of batch times.
@@ -47,6 +48,10 @@ class Curve:
     def cycle_s(self, point: Point) -> float:
         """How often each worker got through `point.rows` rows."""
         return self.workers * point.rows / (point.requests_per_s * self.rows_per_request)
+
+    def busy_share(self, point: Point) -> float:
+        """The share of the time that a worker spent in batches."""
+        return point.batch_ms / 1000 * (point.rows / point.mean_rows) / self.cycle_s(point)
 
     @property
     def compiles_each_size(self) -> bool:
@@ -90,9 +95,9 @@ class Meter:
     def _rows_per_request(self, size: int) -> float:
         self.probe.ask_for(size)
         sample = list(itertools.islice(itertools.cycle(self.requests), 4 * self.workers))
-        before = self.remote.batches()[self.subject.name]
+        before = self._batches()
         calls = self._load(max(sample, self.requests[:64], key=len), 8, math.inf)
-        rows = (self.remote.batches()[self.subject.name] - before).rows
+        rows = (self._batches() - before).rows
         if problem := _problem(calls):
             raise TrialFailure(f"{self.subject.name} cannot be measured: {problem}.")
         if not rows:
@@ -117,7 +122,9 @@ class Meter:
         first_s = timings[0].elapsed_s if timings else 0
         last_s = curve.cycle_s(curve.points[-1]) if curve.points else first[0].latency_ms / 1000
         seconds = max(self.seconds, _LEAST_BATCHES * min(2 * last_s, first[-1].done_s / 2))
+        before = self._batches()
         calls = self._load(self.requests, callers, seconds)
+        ran = self._batches() - before
         if problem := _problem(calls):
             return f"at {size} rows, {problem}"
 
@@ -132,16 +139,20 @@ class Meter:
                 "(see `corkserve doctor`)"
             )
         logs = sorted(math.log(timing.elapsed_s) for timing in full or timings if timing.elapsed_s)
-        if not logs:
+        if not logs or ran.count <= 0:
             return f"too few batches of {size} ran"
         return Point(
             rows=size,
+            mean_rows=ran.rows / ran.count if self.probe.by_length else size,
             batch_ms=1000 * math.exp(statistics.median(logs)),
             first_batch_ms=1000 * first_s,
             noise=(logs[len(logs) * 3 // 4] - logs[len(logs) // 4]) / 1.35,  # From the quartiles.
             # Little's law. Counting answers in so short a time would be out by up to a batch.
             requests_per_s=1000 * callers / statistics.fmean(call.latency_ms for call in steady),
         )
+
+    def _batches(self) -> Batches:
+        return self.remote.batches()[self.subject.name]
 
     def _load(
         self, requests: Sequence[bytes], callers: int, seconds: float = math.inf

@@ -54,6 +54,7 @@ class Probe:
 
     def __init__(self, folder: Path, by_length: bool) -> None:
         folder.mkdir()
+        self.by_length = by_length
         self.options = {"folder": str(folder), "by_length": by_length}
         self._size, self._timings = folder / "size", folder / "timings"
         self._size.write_bytes(_SIZE.pack(1))

@@ -118,7 +118,7 @@ class Tuner:
             )
         curve = found.curves[found.predictions.index(best)]
         top = next(point for point in curve.points if point.rows == best.choice.max_batch_size)
-        if (busy := top.batch_ms / 1000 / curve.cycle_s(top)) < _MODEL_BOUND:
+        if (busy := curve.busy_share(top)) < _MODEL_BOUND:
             found.notes.append(
                 f"The model was busy only {busy:.0%} of the time at full load. The limit is the "
                 "API server, another service, or the cores that they share with the load."
