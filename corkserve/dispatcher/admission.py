@@ -14,6 +14,7 @@ from corkserve.dispatcher.policy import BatchPolicy
 from corkserve.dispatcher.queue import RequestQueue, level_of
 from corkserve.dispatcher.records import TIMER_SLACK_S, Refusal, RefusalReason, Request
 from corkserve.dispatcher.recovery import Recovery
+from corkserve.dispatcher.rules import QueueRules, StrictQueue
 
 _DEFAULT_QUEUE_SIZE = 16384
 
@@ -33,10 +34,15 @@ class Admission:
         self._forecast = forecast
         self._concurrency = policy.concurrency
         self.exempt: Request | None = None
+        self.strict: StrictQueue | None = None
         self.refusals: list[Refusal] = []
         """Of requests that had been admitted. They leave with the next decision."""
 
-    def change_policy(self, policy: BatchPolicy) -> None:
+    def change_policy(self, policy: BatchPolicy, rules: QueueRules | None) -> None:
+        if rules is not None and self.strict is not None:  # timeouts that are running go on
+            self.strict.rules = rules
+        else:
+            self.strict = StrictQueue(rules, self._queue, self.refuse) if rules else None
         default = max(_DEFAULT_QUEUE_SIZE, 4 * policy.max_batch_size)
         self.bound = default if policy.max_queue_size is None else policy.max_queue_size
 
@@ -71,6 +77,8 @@ class Admission:
             wake_at_s = queue.earliest_due_s() - forecast.safe_s
             if wake_at_s < now_s + forecast.safe_s + TIMER_SLACK_S or self._cost.length_matters:
                 wake_at_s = self._shed_closely(now_s)
+        if self.strict is not None:
+            wake_at_s = min(wake_at_s, self.strict.expire(now_s))
         if self._recovery.retries:
             for request in self._recovery.waiting():  # a retry runs even if late for the target
                 if request.deadline_s <= now_s:

@@ -30,6 +30,7 @@ from corkserve.dispatcher.records import (
     Load,
     Piece,
     Refusal,
+    RefusalReason,
     ReleaseReason,
     Request,
 )
@@ -87,7 +88,7 @@ class CorkDispatcher:
         self._lessons_to_skip = 0
         self.cost.use_buckets(policy.buckets if policy.merge else ())
         self._recovery.change_policy(policy)
-        self._admission.change_policy(policy)
+        self._admission.change_policy(policy, strategy.rules if policy.merge else None)
         self._planner.change_policy(policy, strategy)
         self._forecast.plan()
 
@@ -136,6 +137,8 @@ class CorkDispatcher:
             self._queue_express()
 
         forecast, arrivals = self._forecast, self._planner.arrivals
+        if (strict := self._admission.strict) is not None and not strict.enrol(request, now_s):
+            return Refusal(request, RefusalReason.QUEUE_FULL, forecast.backlog_s(now_s) + ahead_s)
         empty = not (queue.count or forecast.running or ahead_s or self._recovery.retries)
         if arrivals is not None:
             arrivals.arrived(now_s, empty, self.cost.fixed_s)

@@ -35,7 +35,7 @@ class Planner:
         self._forecast = forecast
         self._admission = admission
         self._merge = policy.merge
-        self._turns = Turns(queue, forecast, policy.merge)
+        self._fair_turns = Turns(queue, forecast, policy.merge)
         self.arrivals: Arrivals | None = None
         """Kept only while a model call is dear enough to wait for."""
         self.free_since_s = -math.inf
@@ -43,6 +43,7 @@ class Planner:
 
     def change_policy(self, policy: BatchPolicy, strategy: Strategy) -> None:
         self._strategy = strategy
+        self._turns = self._admission.strict or self._fair_turns
         self._composer = Composer(policy, self._cost, self._forecast, strategy.rearranges)
 
     def next_batch(self, now_s: float) -> Batch | float:
@@ -97,7 +98,7 @@ class Planner:
         plan = self._strategy.plan(waiting, now_s)
         if isinstance(plan, Release):
             return plan
-        if lineup.rows >= ceiling or queue.count >= self._admission.bound:
+        if lineup.rows >= ceiling or lineup.is_blocked or queue.count >= self._admission.bound:
             return Release(ceiling, ReleaseReason.FULL)
         due_s = lineup.earliest_due_s()
         if due_s < math.inf:

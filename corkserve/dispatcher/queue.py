@@ -131,6 +131,16 @@ class RequestQueue:
             request._left = 0
             self._deduct(request, 1, rows)
 
+    def move(self, request: Request, priority: int) -> None:
+        """Give a request that has not started another priority."""
+        level = self._by_priority[level_of(request.priority)]
+        # Not lazily: once it waits again, its old place would come back to life.
+        level.requests.remove(request)
+        level.lanes[request.group].requests.remove(request)
+        self._deduct(request, 1, request._left)
+        request.priority = priority
+        self.push(request)
+
     def _deduct(self, request: Request, count: int, rows: int) -> None:
         level = self._by_priority[level_of(request.priority)]
         group = request.group
@@ -179,6 +189,7 @@ class Lineup:
     """
 
     __slots__ = ("_lanes", "_promoted", "count", "head", "priority", "rows")
+    is_blocked = False  # whether no newcomer could join, so that waiting is in vain
 
     def __init__(
         self, queue: RequestQueue, level: Level, group: Hashable, promoted: Iterable[Request] = ()

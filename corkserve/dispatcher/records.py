@@ -41,6 +41,7 @@ class Request:
         "lengths",
         "payload",
         "priority",
+        "queue_timeout_s",
         "rows",
     )
 
@@ -64,6 +65,7 @@ class Request:
         self.group = group
         self.lengths = lengths
         self.payload = payload
+        self.queue_timeout_s = 0.0  # its caller's wish, which only a strict queue may grant
         self._left = 0  # how many rows wait in the queue
         self._dropped = False  # cancelled, refused or failed: no more of it may run
 
@@ -99,6 +101,7 @@ class RefusalReason(str, Enum):
     PREDICTED_LATE = "predicted_late"
     SHED = "shed"
     DISPLACED = "displaced"
+    TIMED_OUT = "timed_out"
 
     def __str__(self) -> str:
         return self.value
@@ -142,6 +145,8 @@ class Refusal(NamedTuple):
             return "The queue is full (max_queue_size)."
         if self.reason is RefusalReason.DISPLACED:
             return "The queue is full (max_queue_size), and a more urgent request took this place."
+        if self.reason is RefusalReason.TIMED_OUT:
+            return "Request timeout expired: it waited longer than its queue policy allows."
         budget_ms = max(0.0, request._due_s - request.arrived_s) * 1000
         setting = (
             "max_latency_ms"

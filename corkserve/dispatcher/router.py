@@ -72,6 +72,8 @@ class Router(Generic[Worker]):
         strategy = build_strategy(policy)
         self.siblings: Sequence[Router[Worker]] = ()
         """The routers of the methods that share each worker's slot with this one."""
+        self.keeps_order = strategy.rules is not None and strategy.rules.keeps_order
+        """Whether callers should get their answers in the order in which they called."""
         self._fill_rows = strategy.fill_rows if policy.merge else 0
         self._fill_s = strategy.fill_s
         self._timetables: dict[Worker, _Timetable] = {}

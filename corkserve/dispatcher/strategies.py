@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from corkserve.dispatcher.buckets import batch_sizes
 from corkserve.dispatcher.policy import BatchPolicy, milliseconds
 from corkserve.dispatcher.records import DEFAULT_PRIORITY, NOTICEABLE_S, ReleaseReason
+from corkserve.dispatcher.rules import QueueRules
 from corkserve.dispatcher.waiting import Hold, Release, Waiting
 from corkserve.exceptions import ConfigurationError
 
@@ -21,6 +22,9 @@ class Strategy(ABC):
 
     rearranges = False
     """Whether the dispatcher may group by length, and run fewer rows where that is faster."""
+
+    rules: QueueRules | None = None
+    """Set these for a strict queue, with a bound and a timeout for each priority."""
 
     fill_rows = 0
     fill_s = 0.0
