@@ -40,7 +40,7 @@ def change_batching(
 
 
 def _assignments(scope: Scope, current: BatchingSettings) -> Iterator[Assignment]:
-    values = dict(vars(current), buckets=current.buckets or None)
+    values: dict[str, Any] = dict(vars(current), buckets=current.buckets or None)
     for name, value in values.pop("strategy_options").items():
         values[f"strategy_options.{name}"] = value
     for name, value in values.items():

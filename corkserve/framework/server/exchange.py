@@ -185,7 +185,7 @@ class Exchange(Call):
                 (status, content_type, body_bytes),
                 duration_s,
                 self.request_id,
-                self.watch and self.watch.ids,
+                None if self.watch is None else self.watch.ids,
             )
 
     def _respond(self, response: Response) -> None:

@@ -73,7 +73,7 @@ class Tracing:
     def write(self, span: Span | None = None) -> dict[str, str]:
         """The headers that name `span`, or else the current one."""
         headers: dict[str, str] = {}
-        _W3C.inject(headers, span and trace.set_span_in_context(span))
+        _W3C.inject(headers, None if span is None else trace.set_span_in_context(span))
         return headers
 
     def close(self) -> None:

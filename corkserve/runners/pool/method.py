@@ -14,6 +14,7 @@ from corkserve.runners.link.payload import Payload, pack
 from corkserve.runners.pool.call import Call
 from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.gather import Gather
+from corkserve.runners.pool.ordering import InOrder
 from corkserve.runners.rows.batcher import Batcher, NoRows
 
 if TYPE_CHECKING:
@@ -44,6 +45,9 @@ class MethodClient:
             self.router = Router(self._policy)
             for connection in self._connections:
                 self.router.add(connection)
+        vars(self).pop("start", None)
+        if self.router is not None and self.router.keeps_order:  # Others pay nothing for it.
+            vars(self)["start"] = InOrder(self.start).start
 
     def start(self, call: Call, arguments: dict[str, Any], is_plain: bool = False) -> None:
         """Raises, and sends nothing, if the arguments cannot be sent."""

@@ -48,6 +48,7 @@ class Supervisor:
             try:
                 await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
                 if serving.done():
+                    self._grace_s = 0.0  # It could not start, so no accepted request can succeed.
                     serving.result()
             finally:
                 serving.cancel()
@@ -79,7 +80,9 @@ class Supervisor:
         self._posts += posts
         await _all(post.fill() for post in posts)
         log.info("\n  ".join([f"Serving on {sockets.url_of(http, plan.scheme)}", *plan.summary]))
-        await _all([self._renew_on_request(posts), *(post.keep() for post in posts)])
+        for post in posts:  # Also while their callers drain, since accepted work needs them.
+            post.keep()
+        await self._renew_on_request(posts)
 
     async def _plan(self, folder: Path) -> Plan:
         own = ProcessPlan("corkserve", pickle.dumps(self._planner(folder)), stop_rank=_LAST)

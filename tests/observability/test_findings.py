@@ -1,0 +1,281 @@
+"""Each finding, provoked on a real server. The models are simulated: they sleep."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from corkserve.configuration.resolve import resolve
+from corkserve.framework.planning import lay_out
+from corkserve.framework.targets import load_target
+from tests.support.loading import callers
+from tests.support.serving import serve_source, wait_until
+
+SOURCE = """
+import time
+import numpy as np
+import corkserve
+from corkserve import api, service
+
+def model(rows, fixed_s=0.006, row_s=0.0):
+    time.sleep(fixed_s + row_s * len(rows))
+    return rows
+
+@service(traffic={"concurrency": 3, "max_concurrency": 4})
+class Hinted:
+    @api(batchable=True, max_batch_size=16)
+    def run(self, rows: list[int]) -> list[int]:
+        return rows
+
+@service
+class Serial:
+    hinted = corkserve.depends(Hinted)
+
+    @api
+    def call(self, rows: list[int]) -> list[int]:
+        return self.hinted.run(rows)
+
+@service(logging={"access": {"enabled": False}})
+class Clinic:
+    @api(batchable=True)
+    def healthy(self, rows: list[int]) -> list[int]:
+        return model(rows, 0.02, 0.0002)
+
+    @api
+    def plain(self, rows: list[int]) -> list[int]:
+        return model(rows, 0.015)
+
+    @api(batchable=True)
+    def off(self, rows: list[int]) -> list[int]:
+        return rows
+
+    @api(batchable=True)
+    def untyped(self, rows):
+        return rows
+
+    @api(batchable=True)
+    def optional(self, rows: list[int], k: int) -> list[int]:
+        return model(rows, 0.015)
+
+    @api(batchable=True)
+    def shaped(self, rows: np.ndarray) -> np.ndarray:
+        return model(rows, 0.015)
+
+    @api(batchable=True)
+    def lonely(self, rows: list[int]) -> list[int]:
+        return model(rows, 0.001)
+
+    @api(batchable=True, max_batch_size=2)
+    def capped(self, rows: list[int]) -> list[int]:
+        return model(rows, 0.015)
+
+    @api(batchable=True)
+    def looped(self, rows: list[int]) -> list[int]:
+        return model(rows, 0, 0.01)
+
+    @api(batchable=True, max_batch_size=16, buckets=[16])
+    def bucketed(self, rows: list[int]) -> list[int]:
+        return model(rows)
+
+    @api(batchable=True, pad_value=0)
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        return model(rows, 0.02)[:, 0]
+
+    @api(batchable=True, max_batch_size=4)
+    def split(self, rows: list[int]) -> list[int]:
+        return rows
+
+    @api(batchable=True, strategy="fixed_window", strategy_options={"max_wait_ms": 30})
+    def windowed(self, rows: list[int]) -> list[int]:
+        return rows
+
+    @api(batchable=True, max_latency_ms=5)
+    def slow(self, rows: list[int]) -> list[int]:
+        return model(rows, 0.02)
+
+    @api(batchable=True, max_batch_size=8)
+    def hungry(self, rows: list[int]) -> list[int]:
+        if len(rows) > 4:
+            raise MemoryError
+        return rows
+
+    @api(batchable=True, max_batch_size=1, max_queue_size=1, max_latency_ms=1000)
+    def swamped(self, rows: list[int]) -> list[int]:
+        return model(rows, 0.02)
+
+@service
+class Front:
+    serial = corkserve.depends(Serial)
+    clinic = corkserve.depends(Clinic)
+
+    @api
+    async def call(self) -> None: ...
+"""
+OFF = {"BENTOML_CONFIG_OPTIONS": "services.Clinic.methods.off.enabled=false"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("clinic")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serve_source(SOURCE, folder, target="service.py:Clinic", env=OFF) as server:
+        yield server
+
+
+def findings(server, method):
+    found = server.get("/status.json").json()["findings"]
+    return {each["id"]: each for each in found if each["method"].endswith(f".{method}")}
+
+
+def calls(server, method):
+    return server.metric("corkserve_model_seconds_count", method_name=method)
+
+
+def load(server, method, *groups, until_calls=25):
+    """Each group is a number of callers and their body."""
+    if not groups:
+        wait_until(lambda: calls(server, method) >= until_calls)
+        return
+    with callers(server, groups[0][0], f"/{method}", groups[0][1]):
+        load(server, method, *groups[1:], until_calls=until_calls)
+
+
+def in_turn(server, method, bodies):
+    for rows in bodies:
+        assert server.post(f"/{method}", {"rows": rows}).status_code == 200
+
+
+def test_a_healthy_method_has_no_findings(server):
+    load(server, "healthy", (6, {"rows": [1]}))
+    assert findings(server, "healthy") == {}
+
+
+def test_a_method_that_is_not_batchable_is_named_once_its_requests_wait(server):
+    assert findings(server, "plain") == {}
+    load(server, "plain", (10, {"rows": [1]}), until_calls=50)
+    assert list(findings(server, "plain")) == ["not_batchable"]
+
+
+def test_batching_disabled(server):
+    assert list(findings(server, "off")) == ["batching_disabled"]
+    assert "Clinic.off: The method is batchable, but batching.enabled is false" in server.log
+
+
+def test_a_type_that_cannot_be_batched(server):
+    assert server.post("/untyped", {"rows": "private"}).status_code == 400
+    evidence = findings(server, "untyped")["unbatchable_type"]["evidence"]
+    assert "str" in evidence and "private" not in evidence
+
+
+def test_options_that_fragment_batches(server):
+    load(server, "optional", *((1, {"rows": [1], "k": k}) for k in range(6)), until_calls=40)
+    assert "options" in findings(server, "optional")["fragmented"]["title"]
+
+
+def test_shapes_that_fragment_batches(server):
+    load(server, "shaped", *((1, {"rows": [[1] * n]}) for n in range(1, 7)), until_calls=40)
+    assert "pad_value" in findings(server, "shaped")["fragmented"]["fix"]
+
+
+def test_fifty_calls_in_turn_never_overlap(server):
+    in_turn(server, "lonely", [[1]] * 50)
+    assert list(findings(server, "lonely")) == ["never_overlap"]
+
+
+def test_batches_at_the_cap(server):
+    in_turn(server, "capped", [[1]] * 4)
+    load(server, "capped", (10, {"rows": [1]}), until_calls=70)
+    assert findings(server, "capped")["at_the_cap"]["settings"] == {
+        "services.Clinic.methods.capped.batching.max_batch_size": 4
+    }
+
+
+def test_a_model_whose_cost_is_purely_per_row(server):
+    in_turn(server, "looped", [[1] * rows for rows in (1, 4, 2)] * 6)
+    assert "cannot help" in findings(server, "looped")["no_gain"]["title"]
+
+
+def test_padding_from_buckets(server):
+    in_turn(server, "bucketed", [[1, 2, 3]] * 10)
+    assert list(findings(server, "bucketed")["bucket_waste"]["settings"].values()) == [[3, 16]]
+    assert server.metric("corkserve_padded_rows_total", method_name="bucketed") == 130
+
+
+def test_padding_from_lengths(server):
+    load(server, "padded", (5, {"rows": [[1.0]]}), (1, {"rows": [[1.0] * 100]}), until_calls=40)
+    assert "length_waste" in findings(server, "padded")
+    added = server.metric("corkserve_padded_length_total", method_name="padded")
+    assert added and added % 99 == 0
+
+
+def test_requests_that_are_split(server):
+    in_turn(server, "split", [[1] * 10] * 4)
+    assert list(findings(server, "split")["requests_split"]["settings"].values()) == [10]
+    assert server.metric("corkserve_queue_wait_seconds_count", method_name="split") == 4
+
+
+def test_waiting_that_dominates(server):
+    in_turn(server, "windowed", [[1]] * 10)
+    assert list(findings(server, "windowed")["queue_dominates"]["settings"].values()) == [
+        "adaptive"
+    ]
+
+
+def test_a_target_below_the_models_time(server):
+    in_turn(server, "slow", [[1]] * 3)
+    (target_ms,) = findings(server, "slow")["target_too_low"]["settings"].values()
+    assert target_ms >= 40
+    assert server.metric("corkserve_deadline_misses_total", method_name="slow") == 3
+
+
+def test_a_lowered_memory_ceiling(server):
+    in_turn(server, "hungry", [[1] * 8])
+    assert list(findings(server, "hungry")["memory_ceiling"]["settings"].values()) == [4]
+
+
+def test_overload_gives_workers_and_a_queue_bound(server):
+    load(server, "swamped", (4, {"rows": [1]}), until_calls=20)
+    workers, bound = findings(server, "swamped")["overload"]["settings"].values()
+    (method,) = (
+        m for m in server.get("/status.json").json()["methods"] if m["method"] == "swamped"
+    )
+    recent = method["activity"]["recent"]
+    call_s = recent["model_s"] / recent["calls"]
+    assert workers >= (recent["requests"] + recent["refused"]) / recent["seconds"] * call_s > 1
+    assert bound == pytest.approx(workers / call_s * (1 - call_s), abs=1)
+
+
+def doctor(*arguments):
+    command = [sys.executable, "-m", "corkserve", "doctor", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_doctor_prints_settings_that_the_configuration_takes(server, folder, monkeypatch):
+    in_turn(server, "slow", [[1]] * 2)
+    done = doctor(server.url, "--strict")
+    assert done.returncode == 1 and "warning: Clinic.slow: max_latency_ms is below" in done.stdout
+    options = " ".join(line.strip() for line in done.stdout.splitlines() if line[:4] == "    ")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (folder / "clinic.py").write_text(SOURCE)
+    declared = load_target("clinic.py:Clinic", folder).declared()
+    settings = resolve(declared, {}, {"BENTOML_CONFIG_OPTIONS": options}).settings
+    assert settings.runners["Clinic"].methods["slow"].max_latency_ms >= 40
+
+    as_json = json.loads(doctor(f"{server.url}/status", "--json").stdout)
+    assert {"id", "evidence", "fix", "settings"} <= as_json["findings"][0].keys()
+    assert "no route" in doctor(f"{server.url}/slow").stderr
+
+
+def test_what_the_configuration_shows_is_logged_at_start_up(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "ward.py").write_text(SOURCE)
+    caplog.set_level("INFO", "corkserve")
+    lay_out(load_target("ward.py:Front", tmp_path), {}, tmp_path)
+    threads, limit, hint = (record.message for record in caplog.records)
+    assert 'Set threads="auto" on Serial' in threads
+    assert "max_batch_size is 16 but traffic.max_concurrency is 4" in limit
+    assert "traffic.concurrency is 3, but a replica runs 16 rows" in hint

@@ -1,0 +1,35 @@
+"""docs/monitoring.md lists what the code has, no more and no less."""
+
+import contextlib
+import re
+
+from corkserve.observability.ledger import Ledger, read_ledgers
+from corkserve.observability.meters import SERVICE_NAMESPACE, BatchMeter, RequestMeter
+from tests.support.serving import ROOT
+
+MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
+
+
+def test_the_metric_table(tmp_path):
+    with contextlib.closing(Ledger(tmp_path)) as ledger:
+        BatchMeter(ledger, {}, 8)
+        RequestMeter(ledger, SERVICE_NAMESPACE, {}, "/")
+        kinds = {
+            name: series.kind.replace("latest", "gauge")
+            for series in read_ledgers(tmp_path)
+            for name in series.names
+        }
+    # Series that are made elsewhere, such as the supervisor's.
+    for path in (ROOT / "corkserve").rglob("*.py"):
+        if "ledger.series(" in (source := path.read_text()):
+            for name in re.findall(r'"(corkserve_[a-z_]+)"', source):
+                kinds.setdefault(name, "counter" if name.endswith("_total") else "gauge")
+    assert dict(re.findall(r"^\| `(\w+)` \| (counter|gauge|histogram) \|", MANUAL, re.M)) == kinds
+
+
+def test_the_table_of_findings():
+    folder = ROOT / "corkserve" / "observability" / "findings"
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    table = MANUAL.partition("## Findings")[2].partition("\n## ")[0]
+    listed = set(re.findall(r"^\| `(\w+)` \|", table, re.M))
+    assert listed == set(re.findall(r'Finding\(\s*"(\w+)"', source))

@@ -1,0 +1,304 @@
+"""Traces, pushed metrics, JSON logs and Server-Timing, from real servers to a real receiver."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import secrets
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from corkserve.configuration.resolve import resolve
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.server.telemetry import Sampler, Telemetry
+from corkserve.observability.otel import choices
+from tests.support import loading
+from tests.support.collector import Collector, attributes
+from tests.support.gate import Gate
+from tests.support.serving import serve_source, wait_until
+
+SOURCE = """
+import time
+from collections.abc import Iterator
+import corkserve
+from opentelemetry import trace
+from tests.support.gate import hold
+
+@corkserve.service
+class Model:
+    @corkserve.api(batchable=True)
+    def run(self, rows: list[int]) -> list[int]:
+        if rows == [0]:
+            hold()
+        with trace.get_tracer("mine").start_as_current_span("forward"):
+            if 13 in rows:
+                raise ValueError("unlucky")
+            return rows
+
+@corkserve.service(http={"response": {"trace_id": True}}, logging={"format": "json"})
+class Front:
+    model = corkserve.depends(Model)
+
+    @corkserve.api
+    async def ask(self, rows: list[int]) -> list[int]:
+        return await self.model.to_async.run(rows)
+
+    @corkserve.api(batchable=True)
+    def timed(self, rows: list[int]) -> list[int]:
+        hold() if rows == [0] else time.sleep(0.05)
+        return rows
+
+    @corkserve.api
+    def count(self) -> Iterator[str]:
+        yield from "ab"
+"""
+CONFIG = """
+tracing:
+  exporter_type: otlp
+  sample_rate: 0
+  excluded_urls: /timed
+  otlp:
+    endpoint: {url}/v1/traces
+    compression: gzip
+    http: {{headers: {{X-Api.Key: secret}}}}
+api_server.metrics.otlp: true
+"""
+SOON = {"OTEL_BSP_SCHEDULE_DELAY": "50", "OTEL_METRIC_EXPORT_INTERVAL": "500"}
+CALLER = "00f067aa0ba902b7"
+SIZES = "bentoml.runner.adaptive_batch.size"
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with contextlib.closing(Collector()) as collector:
+        yield collector
+
+
+@pytest.fixture(scope="module")
+def gate():
+    with Gate() as gate:
+        yield gate
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, collector, gate):
+    folder = tmp_path_factory.mktemp("traced")
+    (folder / "c.yaml").write_text(CONFIG.format(url=collector.url))
+    env = {**gate.env, **SOON, "BENTOML_CONFIG": "c.yaml"}
+    with serve_source(SOURCE, folder, env=env, wait=False) as server:
+        server.url = server.http.base_url = server.wait_for_log(r"Serving on ([^\\]+)")[1]
+        yield server
+
+
+def traced(flags="01"):
+    trace_id = secrets.token_hex(16)
+    return trace_id, {"traceparent": f"00-{trace_id}-{CALLER}-{flags}", "tracestate": "a=b"}
+
+
+def logged(server, trace_id, message):
+    server.wait_for_log(f"{message}.*{trace_id}")
+    lines = map(json.loads, server.log.splitlines())  # Every line of every process is JSON.
+    return next(e for e in lines if e.get("trace_id") == trace_id and message in e["message"])
+
+
+def test_context_runs_from_the_client_through_every_runner(server, collector):
+    trace_id, headers = traced()
+    reply = server.post("/ask", {"rows": [1]}, headers=headers)
+    assert reply.headers["x-bentoml-trace-id"] == trace_id
+    wait_until(lambda: len(collector.trace(trace_id)) == 7, patience_s=20)
+    spans = {span.span_id: span for span in collector.trace(trace_id)}
+    span, chain = next(each for each in spans.values() if each.name == "forward"), []
+    while True:
+        chain.append((collector.services[span.span_id], span.name))
+        if span.parent_span_id.hex() == CALLER:
+            break
+        span = spans[span.parent_span_id]
+    assert chain == [
+        ("Model", "forward"),
+        ("Model", "Model.run batch"),
+        ("Model", "Model.run"),
+        ("Front", "Front.ask"),
+        ("Front", "POST /ask"),
+    ]
+    assert {each.trace_state for each in spans.values()} == {"a=b"}
+    assert collector.headers["x-api.key"] == "secret"
+    line = logged(server, trace_id, "POST /ask 200")
+    assert (line["span_id"], line["status"]) == (span.span_id.hex(), 200)
+
+
+def test_requests_show_their_wait_and_link_to_one_batch_span(server, collector, gate):
+    blocker = server.post_later("/ask", {"rows": [0]})
+    held, traces = gate.next(), dict(traced() for _ in range(3))
+    replies = [server.post_later("/ask", {"rows": [1]}, headers=h) for h in traces.values()]
+    server.wait_for_metric("corkserve_queued_requests", 3, method_name="run")
+    held.release()
+    assert all(reply.result().is_success for reply in (blocker, *replies))
+
+    def named(name):
+        return [span for each in traces for span in collector.trace(each) if span.name == name]
+
+    wait_until(lambda: len(named("Model.run")) == 3, patience_s=20)
+    (batch,) = named("Model.run batch")
+    assert attributes(batch)["corkserve.batch.requests"] == 3
+    assert {link.span_id for link in batch.links} == {s.span_id for s in named("Model.run")}
+    for request in named("Model.run"):
+        assert [link.span_id for link in request.links] == [batch.span_id]
+        (queue,) = (span for span in named("queue") if span.parent_span_id == request.span_id)
+        waited_ms = (queue.end_time_unix_nano - queue.start_time_unix_nano) / 1e6
+        assert waited_ms > 0 and attributes(request)["corkserve.queue_ms"] > 0
+        assert abs(queue.end_time_unix_nano - batch.start_time_unix_nano) < 50e6
+
+
+def test_a_failure_marks_its_spans_and_its_log_line(server, collector):
+    trace_id, headers = traced()
+    assert server.post("/ask", {"rows": [13]}, headers=headers).status_code == 500
+    assert "unlucky" in logged(server, trace_id, "Model.run failed")["exception"]
+    wait_until(lambda: len(collector.trace(trace_id)) == 7, patience_s=20)
+    failed = {span.name for span in collector.trace(trace_id) if span.status.code == 2}
+    assert failed >= {"POST /ask", "Front.ask", "Model.run"}
+
+
+def test_what_is_unsampled_excluded_or_malformed_leaves_no_span(server, collector):
+    ids = [
+        server.post(path, {"rows": [1]}, headers=headers).headers["x-bentoml-trace-id"]
+        for path, headers in [
+            ("/ask", {}),
+            ("/ask", traced("00")[1]),
+            ("/timed", traced()[1]),
+            ("/ask", {"traceparent": f"00-{'0' * 32}-{CALLER}-01"}),
+            ("/ask", {"traceparent": b"\xff nonsense"}),
+            ("/ask", traced()[1]),
+        ]
+    ]
+    assert len(set(ids)) == 6 and all(re.fullmatch("[0-9a-f]{32}", each) for each in ids)
+    wait_until(lambda: len(collector.trace(ids[-1])) == 7, patience_s=20)
+    assert not any(map(collector.trace, ids[:-1]))
+
+
+def test_queue_model_and_request_time_are_told_apart(server, gate):
+    def total(name, **labels):
+        return server.metric(f"{name}_seconds_sum", **(labels or {"method_name": "timed"}))
+
+    assert "server-timing" not in server.post("/timed", {"rows": [1]}).headers
+    server.get("/status.json")  # The worker has recorded that call once it has answered this.
+    waited_s = total("corkserve_queue_wait")
+    blocker = server.post_later("/timed", {"rows": [0]})
+    held = gate.next()
+    reply = server.post_later("/timed", {"rows": [1, 2]}, headers={"X-Server-Timing": "1"})
+    server.wait_for_metric("corkserve_queued_requests", 1, method_name="timed")
+    time.sleep(0.2)  # The wait that is to be measured.
+    held.release()
+    header = reply.result().headers["server-timing"]
+    timing = {name: float(ms) for name, ms in re.findall(r"(\w+);dur=([\d.]+)", header)}
+    assert timing["queue"] >= 200 and timing["model"] >= 50 and 'batch;desc="2"' in header
+    assert timing["total"] >= timing["queue"] + timing["model"]
+    assert blocker.result().is_success
+    server.get("/status.json")
+    assert total("corkserve_queue_wait") - waited_s >= 0.2
+    assert total("corkserve_method_latency") == pytest.approx(
+        total("corkserve_queue_wait") + total("corkserve_model")
+    )
+    assert total("bentoml_service_request_duration", endpoint="/timed") >= timing["total"] / 1000
+
+
+def test_a_stream_has_timings_and_a_trace_too(server, collector):
+    trace_id, headers = traced()
+    reply = server.post("/count", {}, headers={**headers, "X-Server-Timing": "1"})
+    assert reply.text == "ab" and reply.headers["x-bentoml-trace-id"] == trace_id
+    assert re.findall(r"(\w+);dur", reply.headers["server-timing"]) == ["queue", "model", "total"]
+    wait_until(lambda: len(collector.trace(trace_id)) == 3, patience_s=20)
+
+
+def test_metrics_are_pushed(server, collector):
+    server.post("/ask", {"rows": [1, 2, 3]})
+    server.get("/status.json")
+    rows = server.metric("bentoml_runner_adaptive_batch_size_sum", method_name="run")
+
+    def points():
+        found = (p for m in collector.metrics if m.name == SIZES for p in m.histogram.data_points)
+        return [p for p in found if attributes(p)["method_name"] == "run" and p.sum == rows]
+
+    wait_until(points, patience_s=20)
+    point = points()[0]
+    assert point.count == sum(point.bucket_counts) > 0
+    assert list(point.explicit_bounds) == [1, 2, 4, 8, 16, 32, 64, 100]
+
+
+def test_the_standard_variables_are_enough_over_grpc_with_deltas(tmp_path):
+    with contextlib.closing(Collector()) as collector:
+        env = {
+            **SOON,
+            "OTEL_EXPORTER_OTLP_ENDPOINT": collector.listen_for_grpc(),
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+            "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "delta",
+            "OTEL_SERVICE_NAME": "renamed",
+        }
+
+        def sizes():
+            return [m.histogram for m in collector.metrics if m.name == SIZES]
+
+        with serve_source(loading.SOURCE, tmp_path, env=env) as server:
+            server.post("/embed", {"texts": ["a", "b"]})
+            wait_until(lambda: any(each.data_points[0].sum for each in sizes()), patience_s=20)
+            server.post("/embed", {"texts": ["c"]})
+            server.get("/status.json")
+        # The rest was sent as the server stopped.
+        assert sum(each.data_points[0].sum for each in sizes()) == 3
+        assert {each.aggregation_temporality for each in sizes()} == {1}
+        assert len(collector.spans) == 8 and set(collector.services.values()) == {"renamed"}
+
+
+@pytest.mark.full  # The exit waits its few seconds for the last export.
+def test_a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        env = {
+            **SOON,
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{mute.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",
+            "OTEL_BSP_MAX_QUEUE_SIZE": "4",
+            "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "2",
+        }
+        with serve_source(loading.SOURCE, tmp_path, env=env) as server:
+            assert all(server.post("/embed", {"texts": ["a"]}).is_success for _ in range(20))
+            assert server.stop() == 0 and "outlasted" not in server.log
+
+
+def server_settings(options=""):
+    return resolve([], {}, {"BENTOML_CONFIG_OPTIONS": options}).settings.server
+
+
+@pytest.mark.parametrize("sends_trace_id", [False, True])
+def test_the_sample_rate_is_the_share_of_requests(sends_trace_id, collector):
+    options = f"tracing.exporter_type=otlp tracing.otlp.endpoint={collector.url}"
+    options += f" tracing.sample_rate=0.1 api_server.http.response.trace_id={sends_trace_id}"
+    settings = SimpleNamespace(server=server_settings(options))
+    deployment = SimpleNamespace(settings=settings, service_name="s")
+    with contextlib.closing(Telemetry(deployment, 1)) as telemetry:
+        sampler, sampled = Sampler(telemetry, "/p"), 0
+        for _ in range(20_000):
+            sampler.due_in -= 1
+            if sampler.due_in <= 0:
+                sampled += sampler.watch({}, 0).follow is not None
+    assert 1780 < sampled < 2220  # Five standard deviations.
+
+
+def test_settings_and_variables(monkeypatch):
+    settings = server_settings()
+    assert not choices.exports_traces(settings) and not choices.exports_metrics(settings)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+    assert choices.exports_traces(settings) and not choices.exports_metrics(settings)
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.25")
+    assert choices.sampling(settings.tracing) == (0.25, False)
+    assert choices.sampling(dataclasses.replace(settings.tracing, sample_rate=1)) == (1, True)
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "lots")
+    with pytest.raises(ConfigurationError, match="OTEL_TRACES_SAMPLER_ARG"):
+        list(choices.check(settings))
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    assert not choices.exports_traces(server_settings("tracing.exporter_type=otlp"))
+    (notice,) = choices.check(server_settings("tracing.type=jaeger"))
+    assert "Set it to otlp" in notice
