@@ -19,6 +19,7 @@ __all__ = [
     "InternalServerError",
     "InvalidArgument",
     "MissingDependencyException",
+    "ModelError",
     "NotFound",
     "Overloaded",
     "RemoteException",
@@ -94,6 +95,12 @@ class DeadlineExceeded(CorkserveException):
 
 class RowCountError(CorkserveException):
     """A batchable method did not return one row for each row that it was given."""
+
+    is_public = True
+
+
+class ModelError(CorkserveException):
+    """A model failed one request, with a message that it wrote for that request's caller."""
 
     is_public = True
 

@@ -58,6 +58,7 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
     default=".",
     help="The folder that TARGET is imported from.",
 )
+@click.option("--model-repository", metavar="PATH", help="A Triton repository, in place of TARGET.")
 @_settings_options
 def serve(target: str, production: bool, reload: bool, working_dir: Path, **given: Any) -> None:
     """Serve TARGET over HTTP.
@@ -65,6 +66,12 @@ def serve(target: str, production: bool, reload: bool, working_dir: Path, **give
     TARGET is module:Service or file.py:Service, a module or file with one service, or a folder
     with a service.py. The default is the working directory.
     """
+    if repository := given["model_repository"]:
+        if target != ".":
+            raise click.UsageError("Give either TARGET or --model-repository, not both.")
+        if not (working_dir / repository).is_dir():
+            raise click.UsageError(f"--model-repository must be a folder, and {repository} is not.")
+        target, working_dir = ".", (working_dir / repository).resolve()
     flags = {
         key: (value, flag)
         for flag, (key, _, _) in _SETTINGS.items()
@@ -112,7 +119,7 @@ async def _run_reloading(
 
     # Bytecode is dated in whole seconds, so a quick edit could be served from a stale cache.
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    sources = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml"))
+    sources = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".pbtxt"))
     changes = watchfiles.awatch(locate(*target).folder, watch_filter=sources, stop_event=stop)
 
     async def wait_for_change(restart: asyncio.Event) -> None:

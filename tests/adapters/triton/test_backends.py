@@ -81,7 +81,7 @@ def scripted(source):
     import torch
 
     module = torch.jit.ScriptModule()
-    module.define(source)
+    module.define(source + "\n")
     file = io.BytesIO()
     torch.jit.save(module, file)
     return {"1/model.pt": file.getvalue()}
@@ -144,7 +144,7 @@ RECORDER = """
             self.note("finalized")
 
         def note(self, value):
-            with open(pb.get_model_dir() + "/notes", "a") as file:
+            with open(pb.get_model_dir() + "/../notes", "a") as file:
                 print(json.dumps(value), file=file)
 """
 RECORDER_FILES = {

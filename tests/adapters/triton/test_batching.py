@@ -13,7 +13,7 @@ LEVELS = "priority_levels: 3 default_priority_level: 2"
 
 
 class Model:
-    """A dispatcher whose model takes 1 ms. Requests are known by the name that they are sent with."""
+    """A dispatcher whose model takes 1 ms. Requests are known by name."""
 
     def __init__(self, batching):
         self.dispatcher = CorkDispatcher(BatchPolicy(max_latency_ms=60_000, **batching))

@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.gate import Gate
 from tests.support.serving import serve, wait_until
-from tests.support.triton import DOUBLER, ONE_FLOAT, client_of, column, inputs_of, write_model
+from tests.support.triton import DOUBLER, ONE_FLOAT, column, write_model
+from tests.support.v2 import as_inputs, connect
 
 # Shows each batch to the test. Its input is changed in place, which a retry must not see.
 HELD = """
@@ -75,7 +76,7 @@ def data(reply):
 
 
 def test_a_request_without_a_version_gets_the_highest(server):
-    client, x = client_of(server), inputs_of(x=np.float32([1]))
+    client, x = connect(server), as_inputs({"x": np.float32([1])})
     assert client.get_model_metadata("versions")["versions"] == ["1", "3"]
     assert client.infer("versions", x).as_numpy("y") == [3]
     assert client.infer("versions", x, model_version="1").as_numpy("y") == [2]

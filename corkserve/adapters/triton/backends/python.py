@@ -89,8 +89,8 @@ class _Model(Backend):
 def _import_class(file: Path) -> Any:
     """The model may import its neighbours by their own names, or relatively."""
     sys.modules["triton_python_backend_utils"] = utils
-    utils.model_folder = str(file.parent.parent)
-    sys.path[:0] = [str(file.parent), utils.model_folder]
+    utils.version_folder = str(file.parent)
+    sys.path[:0] = [str(file.parent), str(file.parent.parent)]
     package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
     package.__path__ = [str(file.parent)]
     spec = importlib.util.spec_from_file_location(f"{_PACKAGE}.{file.stem}", file)

@@ -1,4 +1,4 @@
-"""What a Python model gets when it imports `triton_python_backend_utils`. The names are Triton's."""
+"""What a Python model imports as `triton_python_backend_utils`. The names are Triton's."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
 _BY_NUMBER = dict(enumerate(TRITON_STRING_TO_NUMPY.values(), start=1))
 _CPU = 1  # As DLPack numbers devices.
 
-model_folder = ""  # Set before the model is imported.
+version_folder = ""  # Set before the model is imported.
 
 
 class TritonModelException(Exception):
@@ -240,7 +240,7 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 
 def get_model_dir() -> str:
-    return model_folder
+    return version_folder
 
 
 def __getattr__(name: str) -> NoReturn:
