@@ -15,7 +15,7 @@ _TRITON_FILES = ("config.pbtxt", "[0-9]*/config.pbtxt", "[0-9]*/model.*")
 
 def find_adapter(folder: Path) -> str | None:
     """The module that serves `folder`, unless that holds a service or nothing known."""
-    if not folder.is_dir() or any((folder / name).is_file() for name in _OWN_FILES):
+    if any((folder / name).is_file() for name in _OWN_FILES):
         return None
     app = folder / "app.py"
     if app.is_file() and _INFERLESS.search(app.read_bytes()):

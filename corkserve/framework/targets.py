@@ -54,10 +54,9 @@ def locate(target: str, working_dir: Path) -> Location:
     folder = working_dir.resolve()
     # Not resolved: a file that is a link, as in a mounted ConfigMap, keeps its name and neighbours.
     path = Path(os.path.normpath(folder / place))
-    is_module = attribute or Path(f"{path}.py").is_file()
-    if not is_module and (adapter := find_adapter(path)):
-        return Location(path, adapter, "", is_adapter=True)
     if path == folder or _is_project(path):
+        if not attribute and (adapter := find_adapter(path)):
+            return Location(path, adapter, "", is_adapter=True)
         place, _, named = _service_of_folder(path).partition(":")
         return _locate_module(place, path, attribute or named)
     return _locate_module(place, folder, attribute)
@@ -159,7 +158,8 @@ def _only(module: ModuleType) -> Application:
     if not tops:
         raise ImportServiceError(
             f"{module.__name__} has no service. Put @corkserve.service on a class. For code that "
-            "was written for BentoML, change the import to `import corkserve as bentoml`."
+            "was written for BentoML, change the import to `import corkserve as bentoml`. For "
+            "an Inferless app or a Triton model, name its folder."
         )
     raise ImportServiceError(
         f"{module.__name__} has several services: {', '.join(tops)}. Choose one, as in "

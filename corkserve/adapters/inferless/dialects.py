@@ -70,7 +70,7 @@ class Tensors:
         declared = self._outputs[name].datatype if name in self._outputs else None
         if declared and type(tensor.data) is list:
             is_integer = tensor.datatype == "INT64"
-            is_small = is_integer and -(2**31) <= min(tensor.data) and max(tensor.data) < 2**31
+            is_small = is_integer and all(-(2**31) <= item < 2**31 for item in tensor.data)
             if not tensor.data or (is_small and declared in ("INT32", "FP64")):
                 tensor.datatype = declared
         return tensor

@@ -106,9 +106,12 @@ class Pages:
 
     async def _statistics(self, models: list[Model]) -> Response:
         totals = await asyncio.to_thread(read_ledgers, self._deployment.metrics_folder)
-        return JSONResponse(
-            {"model_stats": [model_statistics(m, self._label_of(m), totals) for m in models]}
-        )
+        service = {"service_name": self._deployment.service_name}  # Not those that it calls.
+        found = [
+            model_statistics(model, {**service, "endpoint": self._label_of(model)}, totals)
+            for model in models
+        ]
+        return JSONResponse({"model_stats": found})
 
 
 def _verdict(key: str, problem: str | None, **more: Any) -> Response:

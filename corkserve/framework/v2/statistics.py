@@ -18,8 +18,8 @@ def last_inference_cell(model: Model, ledger: Ledger) -> memoryview[float]:
     return ledger.series(_LAST_INFERENCE, "latest", text, _method_labels(model))
 
 
-def model_statistics(model: Model, endpoint: str, totals: Totals) -> dict[str, Any]:
-    """`endpoint` is the label under which the API servers count the model's requests."""
+def model_statistics(model: Model, requests: Mapping[str, str], totals: Totals) -> dict[str, Any]:
+    """`requests` are the labels under which the API servers count the model's requests."""
 
     def find(suffix: str, labels: Mapping[str, str]) -> list[list[float]]:
         return [
@@ -34,9 +34,9 @@ def model_statistics(model: Model, endpoint: str, totals: Totals) -> dict[str, A
 
     method = _method_labels(model)
     last_s = max((cells[0] for cells in find(_LAST_INFERENCE, method)), default=0)
-    answered, answered_s = histogram("_request_duration_seconds", endpoint=endpoint)
+    answered, answered_s = histogram("_request_duration_seconds", **requests)
     succeeded, succeeded_s = histogram(
-        "_request_duration_seconds", endpoint=endpoint, http_response_code="200"
+        "_request_duration_seconds", **requests, http_response_code="200"
     )
     batches, rows = histogram("_adaptive_batch_size", **method)
     calls, _ = histogram("corkserve_model_seconds", **method)

@@ -1,11 +1,14 @@
 """An ordinary service's methods, called by Triton's own client."""
 
 import json
+import math
+import random
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from corkserve.framework.v2.tensor import DATATYPES
 from tests.support.serving import serve_source
 from tests.support.v2 import connect, infer
 
@@ -36,8 +39,17 @@ class Verdict(pydantic.BaseModel):
 
 
 @corkserve.service
+class Adder:
+    @corkserve.api
+    def add(self, numbers: list[int]) -> int:
+        return sum(numbers)
+
+
+@corkserve.service
 @corkserve.asgi_app(own)
 class Tools:
+    adder = corkserve.depends(Adder)
+
     @corkserve.api(batchable=True, max_batch_size=16)
     def scale(
         self, x: Annotated[np.ndarray, DType("float32"), Shape((-1, 2))], factor: float = 2
@@ -54,7 +66,7 @@ class Tools:
 
     @corkserve.api
     def add(self, points: list[Point]) -> tuple[int, int]:
-        return sum(p.x for p in points), sum(p.y for p in points)
+        return self.adder.add([p.x for p in points]), sum(p.y for p in points)
 
     @corkserve.api
     def measure(self, file: Path, context: corkserve.Context) -> str:
@@ -151,11 +163,15 @@ def test_a_mounted_app_keeps_its_routes_under_v2(server, client):
     assert server.post("/v2/models/taken/infer").json() == "the user's own"
 
 
-def test_both_routes_of_a_method_are_counted_together(server, client):
-    before = server.metric("bentoml_service_request_total", endpoint="/add")
+def test_both_routes_of_a_method_are_counted_together_and_apart_from_a_dependencys(server, client):
+    def successes():
+        (found,) = client.get_inference_statistics("add")["model_stats"]
+        return found["inference_stats"]["success"]["count"]
+
+    before = successes()
     server.post("/add", {"points": []})
     infer(client, "add", {"points": np.array([], str)})
-    assert server.metric("bentoml_service_request_total", endpoint="/add") == before + 2
+    assert successes() == before + 2
 
 
 GUARDED = """
@@ -200,3 +216,33 @@ def test_the_protocol_is_loaded_on_first_use_and_is_no_way_round_middleware(tmp_
             assert reply.json()["outputs"][0]["data"] == [3]
         loaded = server.get("/loaded").json()
         assert loaded and "numpy" not in loaded
+
+
+def test_fuzzed_tensors_never_fail_the_server(server):
+    rng, statuses = random.Random(0), set()
+    inputs = [("scale", "x"), ("judge", "texts"), ("summarise", "grid"), ("add", "points")]
+    values = {"BYTES": ["a", "", "{}", "[" * 5000, '{"x":1,"y":2}'], "BOOL": [True]}
+    for _ in range(400):
+        (model, name), datatype = rng.choice(inputs), rng.choice(DATATYPES)
+        shape = rng.choices([0, 1, 2, 2, 2**20], k=rng.randint(0, 3))
+        choices = values.get(datatype, [0, 1, -1, 300, 2**64, 0.5, 1e300, math.nan])
+        data = [rng.choice(choices)] * min(math.prod(shape), 8)
+        given = {"name": name, "datatype": datatype, "shape": shape, "data": data}
+        wanted = [{"name": "output", "parameters": {"classification": rng.randint(0, 2)}}]
+        body = {"inputs": [given], "outputs": wanted * rng.randint(0, 1)}
+        body["parameters"] = {"binary_data_output": rng.random() < 0.5}
+        reply = server.post(f"/v2/models/{model}/infer", content=json.dumps(body))
+        assert reply.status_code in (200, 400), (model, body, reply.text, server.log)
+        statuses.add(reply.status_code)
+    assert statuses == {200, 400}
+
+
+def test_a_connection_that_asked_for_metadata_returns_to_the_lean_protocol(server):
+    body = {"inputs": [{"name": "texts", "datatype": "BYTES", "shape": [1], "data": ["a"]}]}
+
+    def header_order(path):
+        return list(server.post(path, body).raise_for_status().headers)
+
+    server.get("/v2/models/judge")
+    # The two protocols differ only in this order, and a query is always left to uvicorn's.
+    assert header_order("/v2/models/judge/infer") != header_order("/v2/models/judge/infer?a")
