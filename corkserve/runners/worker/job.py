@@ -32,7 +32,6 @@ class Job(Request):
         "is_over",
         "lane",
         "needs_copy",
-        "queue_timeout_s",
         "rows_answered",
         "run",
         "scratch",
