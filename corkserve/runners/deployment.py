@@ -22,6 +22,7 @@ class Deployment:
     threads: Mapping[str, int]  # Each runner's slots in one worker, with "auto" worked out.
     metrics_folder: Path
     service_name: str  # The `service_name` label.
+    peers: frozenset[str] = frozenset()  # Other runners that HTTP requests go straight to.
 
 
 def is_merged(method: MethodDescription, settings: RunnerSettings) -> bool:
