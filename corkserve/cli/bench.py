@@ -49,7 +49,7 @@ _MOST_PER_S = 200_000  # Far more than one thread can send, and the schedule has
 @model_option
 @click.option("--latency-ms", type=Number(), help="Only answers this quick count as goodput.")
 @click.option("--price-per-hour", type=Number(), help="The server's, for a cost per 1,000 answers.")
-@click.option("--token", envvar="CORKSERVE_API_TOKEN", show_envvar=True, help="A bearer token.")
+@click.option("--token", envvar="CORKSERVE_AUTH_TOKEN", show_envvar=True, help="A bearer token.")
 @click.option(
     "--ca-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

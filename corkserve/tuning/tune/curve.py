@@ -23,6 +23,7 @@ WORTHWHILE = 1.05  # A smaller gain is within the noise of a short measurement.
 _MOST_CALLERS = 2048
 _PATIENCE_S = 300
 _LEAST_BATCHES = 8  # For each worker, at each size.
+_LEAST_SIZES = 5  # The smallest sizes are too noisy to show that batching gains nothing.
 _COMPILING_S = 0.05
 
 
@@ -87,7 +88,7 @@ class Meter:
             if point.batch_ms > latency_ms / 2 and size < sizes[-1]:
                 curve.end = "a batch took over half of the latency target"
                 break
-            if len(rates) > 2 and max(rates[-2:]) < WORTHWHILE * max(rates[:-2]):
+            if len(rates) >= _LEAST_SIZES and max(rates[-2:]) < WORTHWHILE * max(rates[:-2]):
                 curve.end = "larger batches gained nothing"
                 break
         return curve

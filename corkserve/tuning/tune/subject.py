@@ -94,7 +94,8 @@ def find_subject(
         routes = {
             path: name for path, name in reached.items() if _is_named(name, method)
         } or reached
-        choices = {path: name in batchable for path, name in routes.items()}
+        firsts = {name: path for path, name in reversed(routes.items())}  # One for each method.
+        choices = {path: name in batchable for name, path in reversed(firsts.items())}
         path = choose_route(choices, "Choose one with --route or --model.")
 
     if method:
