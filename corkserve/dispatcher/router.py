@@ -76,6 +76,7 @@ class Router(Generic[Worker]):
         """Whether callers should get their answers in the order in which they called."""
         self._fill_rows = strategy.fill_rows if policy.merge else 0
         self._fill_s = strategy.fill_s
+        self._queue_bound = policy.max_queue_size
         self._timetables: dict[Worker, _Timetable] = {}
         self._workers: list[Worker] = []
         self._random = random.Random(seed)
@@ -155,7 +156,9 @@ class Router(Generic[Worker]):
             workers = self._random.choices(workers, k=_MOST_COMPARED)
             if self._last is not None:
                 workers[0] = self._last  # its batch may still be open
-        best, least = workers[0], (math.inf, 0)
+        # A worker that may have filled its share of the queue bound would refuse, however quick.
+        share = math.inf if self._queue_bound is None else self._queue_bound // len(self._workers)
+        best, least = workers[0], (math.inf, math.inf, 0)
         for worker in workers:
             timetable = self._timetables[worker]
             if not timetable.reported:
@@ -165,7 +168,7 @@ class Router(Generic[Worker]):
                 other = sibling._timetables.get(worker)
                 if other is not None and other.outstanding:
                     wait_s += other.busy_s(now_s)
-            score = (wait_s, timetable.outstanding)
+            score = (max(0, timetable.outstanding - share), wait_s, timetable.outstanding)
             if score < least:
                 best, least = worker, score
         return best

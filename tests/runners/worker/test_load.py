@@ -80,13 +80,14 @@ def test_a_full_queue_refuses_at_once():
 
 def test_a_queue_bound_is_shared_among_the_workers():
     is_open = threading.Event()
-    settings = {"workers": 2, "batching": {"max_batch_size": 1, "max_queue_size": 5}}
+    settings = {"workers": 2, "batching": {"max_batch_size": 1, "max_queue_size": 6}}
     with recorded(lambda rows: is_open.wait() and rows, settings) as model:
-        replies = [model.send([n]) for n in range(30)]
-        model.caller.sync()
+        replies = []
+        for n in range(30):
+            replies.append(model.send([n]))
+            model.caller.sync()
         is_open.set()
-        # One runs in each. Fewer may wait, since the router shuns the worker that seems stuck.
-        assert 2 + 2 <= sum(reply.error() is None for reply in replies) <= 2 + 5
+        assert sum(reply.error() is None for reply in replies) == 2 + 6  # One runs in each.
 
 
 def test_an_urgent_request_is_in_the_next_batch():
