@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from corkserve.adapters.triton.backends import Arrays, Backend
 from corkserve.adapters.triton.records import Config, Device, ModelVersion
-from corkserve.adapters.triton.requests import Request, to_rows
+from corkserve.adapters.triton.requests import Request, Row, to_requests, to_rows
 from corkserve.adapters.triton.warmup import samples
 from corkserve.exceptions import ConfigurationError, ModelError
 
@@ -40,22 +40,25 @@ class Instance:
         module = importlib.import_module(f"{__package__}.backends.{_MODULES[version.backend]}")
         self._backend: Backend = module.load(version, device)
 
-    def infer(self, requests: Sequence[Request]) -> list[Any]:
+    def infer(self, rows: Sequence[Row], shapes: str = "") -> list[Any]:
+        """The runner's method. `shapes` has done its work by keeping unlike requests apart."""
+        return self.run(to_requests(rows))
+
+    def run(self, requests: Sequence[Request]) -> list[Any]:
         if len(requests) > 1 and not self._has_rows:  # Whatever the settings say, none can merge.
-            return [row for request in requests for row in self.infer([request])]
-        inputs = [request.arrays() for request in requests]
+            return [row for request in requests for row in self.run([request])]
         for name, reshape in self._input_reshapes.items():
-            for arrays in inputs:
-                if name in arrays:
-                    arrays[name] = reshape.apply(arrays[name])
-        answers = self._backend.run(requests, inputs)
+            for request in requests:
+                if name in request.inputs:
+                    request.inputs[name] = reshape.apply(request.inputs[name])
+        answers = self._backend.run(requests)
         if self._output_reshapes:
             answers = [self._as_declared(a) if isinstance(a, dict) else a for a in answers]
         return to_rows(requests, answers)
 
     def warm_up(self) -> None:
         for name, requests in samples(self._version):
-            for row in self.infer(requests):
+            for row in self.run(requests):
                 if isinstance(row, Exception):
                     raise ConfigurationError(
                         f"model_warmup {name!r} of {self._version.name} failed: {row}"

@@ -43,7 +43,7 @@ def _runner(version: ModelVersion) -> RunnerDescription:
     method = MethodDescription(
         _METHOD,
         attrgetter("infer"),
-        layout=RowLayout((requests.ARGUMENT,)),
+        layout=RowLayout(("rows",)),
         batching=batching_of(version),
         route=f"/v2/models/{version.name}/infer",
     )
@@ -124,7 +124,7 @@ def _model(version: ModelVersion) -> Model:
         to_arguments=requests.Packer(config),
         to_outputs=requests.to_outputs,
         schedule=_schedule,
-        plainness=(False, True),
+        plainness=(True, True),
     )
 
 

@@ -1,65 +1,41 @@
 """Requests and answers on their way between the API server and a model's worker.
 
-A batch stays a list of its requests, since that is what a Python model is given. The dispatcher
-still counts rows, and may cut a request between any two. A result is a list with an entry for each
-row: a request's first holds its outputs or its error, and the others are None.
+The dispatcher counts rows, and may cut a request between any two, while a Python model is given
+requests. So both the argument and the result are lists with an entry for each row:
+
+- In the argument, a row is its whole request and its own number. Neighbours are put together again.
+- In the result, the first row of each such part holds its outputs or its error. The rest are None.
+
+A request of one small row is plain data, which crosses quickest. Any other holds arrays, so it is
+pickled, and its rows share one copy of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corkserve.adapters.triton.records import Config
-from corkserve.exceptions import RowCountError
+from corkserve.exceptions import InvalidArgument, RowCountError
 from corkserve.framework.v2.tensor import Tensor
-from corkserve.runners.rows.containers import BatchContainer, register_container
 
 if TYPE_CHECKING:
     from corkserve.framework.v2.messages import InferRequest
 
-ARGUMENT = "requests"
-# Smaller tensors cross as plain bytes, which is quicker. Larger ones as arrays, without a copy.
-_SMALL_BYTES = 1024
+Row = tuple[Sequence[Any], int]  # The fields of a `Request`, and a row's number in it.
+
+_SMALL_BYTES = 1024  # Larger tensors cross as arrays, which are copied less.
+# A tensor with an empty axis can claim any number of rows, and each would take memory here.
+_MOST_EMPTY_ROWS = 2**14
 _SERVERS_PARAMETERS = frozenset(("binary_data_output", "priority", "timeout"))
 
 
 class Request(NamedTuple):
     rows: int  # 1 for a model that has no batch axis.
-    inputs: dict[str, Any]  # Arrays, or the fields of `Tensor`s.
-    shapes: Hashable = None  # Only requests that are alike in this share a batch.
+    inputs: dict[str, Any]
     id: str = ""
     parameters: dict[str, Any] | None = None
     outputs: list[str] | None = None
-
-    def arrays(self) -> dict[str, Any]:
-        return {name: _to_array(value) for name, value in self.inputs.items()}
-
-
-class Requests(list[Request]):
-    __slots__ = ()
-
-
-class _RowsOfRequests(BatchContainer[Requests]):
-    def rows(self, value: Requests, dim: int) -> int:
-        return value[0].rows if len(value) == 1 else sum(request.rows for request in value)
-
-    def signature(self, value: Requests, dim: int) -> Hashable:
-        return value[0].shapes
-
-    def merge(self, values: Sequence[Requests], dim: int) -> Requests:
-        return Requests([request for value in values for request in value])
-
-    def slice(self, value: Requests, start: int, stop: int, dim: int) -> Requests:
-        (request,) = value  # Only a caller's own rows are ever cut.
-        if stop - start >= request.rows:
-            return Requests(value)
-        # Copies, because a model may change its inputs, and a failed part may run again.
-        inputs = {name: array[start:stop].copy() for name, array in request.arrays().items()}
-        return Requests([request._replace(rows=stop - start, inputs=inputs)])
-
-
-register_container(Requests, _RowsOfRequests())
 
 
 class Packer:
@@ -73,27 +49,48 @@ class Packer:
         )
 
     def __call__(self, tensors: dict[str, Tensor], request: InferRequest) -> dict[str, Any]:
-        inputs, rows, shapes = {}, 1, None
+        inputs, rows = {}, 1
         for name, tensor in tensors.items():
-            data = tensor.data
-            if tensor.datatype == "BYTES":
-                inputs[name] = ("BYTES", tensor.shape, data)
-            elif type(data) is list or len(data) < _SMALL_BYTES:
-                inputs[name] = (tensor.datatype, tensor.shape, bytes(tensor.to_buffer()))
-            else:
-                inputs[name] = tensor.to_array()
             if self._has_rows:
                 rows = tensor.shape[0]
-        if not self._is_uniform:
-            shapes = frozenset(
-                (name,) if name in self._ragged else (name, *tensor.shape[1:])
-                for name, tensor in tensors.items()
-            )
+            if rows > 1 or len(tensor.data) >= _SMALL_BYTES:
+                inputs[name] = tensor.to_array()
+            elif type(tensor.data) is memoryview:  # Beside an array it would have to be pickled.
+                inputs[name] = Tensor(tensor.datatype, tensor.shape, bytes(tensor.data))
+            else:
+                inputs[name] = tensor
         if parameters := request.parameters:
             parameters = {k: v for k, v in parameters.items() if k not in _SERVERS_PARAMETERS}
         outputs = [each.name for each in request.outputs] if request.outputs else None
-        one = Request(rows, inputs, shapes, request.id or "", parameters, outputs)
-        return {ARGUMENT: Requests((one,))}
+        fields = (rows, inputs, request.id or "", parameters, outputs)
+        if rows > _MOST_EMPTY_ROWS and not any(tensor.data for tensor in tensors.values()):
+            raise InvalidArgument(f"The request has {rows} rows and no data.", error_code=413)
+        arguments: dict[str, Any] = {"rows": [(fields, number) for number in range(rows)]}
+        if not self._is_uniform:  # Only calls whose other arguments are equal share a batch.
+            shapes = {n: () if n in self._ragged else t.shape[1:] for n, t in tensors.items()}
+            arguments["shapes"] = repr(sorted(shapes.items()))
+        return arguments
+
+
+def to_requests(rows: Sequence[Row]) -> list[Request]:
+    """The requests in a batch, or the parts of them that are in it, with arrays as inputs."""
+    requests, at = [], 0
+    while at < len(rows):
+        fields, start = rows[at]
+        count, inputs = fields[0], fields[1]
+        size = 1
+        while count > 1 and at + size < len(rows):
+            other, number = rows[at + size]
+            if other is not fields or number != start + size:
+                break
+            size += 1
+        if size == count:
+            inputs = {name: _to_array(value) for name, value in inputs.items()}
+        else:  # Copies, because a model may change its inputs, and a failed part may run again.
+            inputs = {name: array[start : start + size].copy() for name, array in inputs.items()}
+        requests.append(Request(size, inputs, *fields[2:]))
+        at += size
+    return requests
 
 
 def to_rows(requests: Sequence[Request], answers: Sequence[Any]) -> list[Any]:

@@ -141,6 +141,8 @@ def _from_array(value: Any, datatype: str | None) -> Tensor:
     import numpy as np
 
     array = value
+    if type(array) is np.ndarray and array.dtype.kind == "O" and datatype in (None, "BYTES"):
+        return _from_objects(array)
     own = _BY_TYPESTR.get(array.dtype.str) if type(array) is np.ndarray else None
     if own is None or (datatype is not None and datatype != own):
         from corkserve.framework.codecs.tensors import as_numpy, cast
@@ -150,12 +152,16 @@ def _from_array(value: Any, datatype: str | None) -> Tensor:
             array = array.astype(np.float32)
         own = datatype or _BY_DTYPE.get(array.dtype.str[1:], "BYTES")
         if own == "BYTES":
-            # As in Triton, any other object in a BYTES tensor stands for its text.
-            items = [each if isinstance(each, bytes) else str(each) for each in array.flat]
-            return Tensor(own, list(array.shape), items)
+            return _from_objects(array)
         array = cast(array, np.dtype(_DTYPES[own]))
     data = array.tobytes() if array.nbytes < 4096 else np.ascontiguousarray(array).data.cast("B")
     return Tensor(own, list(array.shape), _round_to_bf16(data) if own == "BF16" else data)
+
+
+def _from_objects(array: Any) -> Tensor:
+    # As in Triton, any other object in a BYTES tensor stands for its text.
+    items = [bytes(each) if isinstance(each, bytes) else str(each) for each in array.flat]
+    return Tensor("BYTES", list(array.shape), items)
 
 
 def _round_to_bf16(fp32: bytes | memoryview) -> bytes:

@@ -32,8 +32,8 @@ def load(tmp_path, monkeypatch):
 
 def infer(instance, *inputs, rows=None):
     """Each request's outputs as lists, or its error."""
-    requests = [Request(rows or len(next(iter(each.values()))), each) for each in inputs]
-    answers = [row for row in instance.infer(requests) if row is not None]
+    requests = [Request(rows or len(next(iter(each.values()))), dict(each)) for each in inputs]
+    answers = [row for row in instance.run(requests) if row is not None]
     return [
         {name: value.to_array().tolist() for name, value in answer.items()}
         if isinstance(answer, dict)
@@ -80,7 +80,7 @@ def test_without_a_batch_axis_requests_never_merge(load):
 def scripted(source):
     import torch
 
-    module = torch.jit.ScriptModule()
+    module = type("Module", (torch.jit.ScriptModule,), {})()
     module.define(source + "\n")
     file = io.BytesIO()
     torch.jit.save(module, file)
@@ -104,14 +104,14 @@ class TestTorchScript:
         ],
     )
     def test_tensors_bind_by_name_index_or_order(self, load, inputs, outputs, expected):
-        config = "max_batch_size: 4" + tensors("input", *inputs) + tensors("output", *outputs)
+        config = "max_batch_size: 4 " + tensors("input", *inputs) + tensors("output", *outputs)
         given = dict(zip(inputs, (column(2), column(5)), strict=True))
         (answer,) = infer(load(config, scripted(self.PAIR)), given)
         assert [answer[name][0][0] for name in outputs] == expected
 
     def test_a_dict_takes_the_inputs_that_were_sent(self, load):
         source = "def forward(self, d: Dict[str, Tensor]):\n  return d['x'] * len(d)"
-        config = "max_batch_size: 4" + ONE_FLOAT + tensors("input", "z", more="optional: true")
+        config = "max_batch_size: 4 " + ONE_FLOAT + tensors("input", "z", more="optional: true")
         instance = load(config, scripted(source))
         assert infer(instance, {"x": column(3)}) == [{"y": [[3]]}]
         assert infer(instance, {"x": column(3), "z": column(0)}) == [{"y": [[6]]}]

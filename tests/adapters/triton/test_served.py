@@ -134,3 +134,14 @@ def test_no_serving_process_loads_protobuf(server):
     for name, process in server.children().items():
         libraries = " ".join(mapping.path for mapping in process.memory_maps())
         assert "google/_upb" not in libraries, f"{name} loaded protobuf"
+
+
+def test_rows_that_hold_nothing_cannot_fill_the_memory(server):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [2**30, 0], "data": []}
+    assert server.post("/v2/models/queued/infer", {"inputs": [tensor]}).status_code == 413
+
+
+def test_a_large_request_is_spread_over_the_instances_and_keeps_its_order(server, gate):
+    reply = send(server, "ordered", *range(6))
+    assert sorted(gate.let_through(6)) == [[[row]] for row in range(6)]
+    assert data(reply) == [0, 2, 4, 6, 8, 10]

@@ -18,8 +18,8 @@ _FLAGS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0"
 
 class Backend(ABC):
     @abstractmethod
-    def run(self, requests: Sequence[Request], inputs: list[Arrays]) -> list[Arrays | Exception]:
-        """An answer for each request. `inputs` are theirs, in the shapes that the model takes."""
+    def run(self, requests: Sequence[Request]) -> list[Arrays | Exception]:
+        """An answer for each request. Their inputs have the shapes that the model takes."""
 
     def close(self) -> None:  # noqa: B027 (few have anything to close)
         """Called once, after the last request."""
@@ -35,10 +35,10 @@ class MergingBackend(Backend):
     def predict(self, inputs: Arrays) -> Arrays:
         """The declared outputs."""
 
-    def run(self, requests: Sequence[Request], inputs: list[Arrays]) -> list[Arrays | Exception]:
-        merged = inputs[0]
-        if len(inputs) > 1:
-            merged = {name: np.concatenate([each[name] for each in inputs]) for name in merged}
+    def run(self, requests: Sequence[Request]) -> list[Arrays | Exception]:
+        merged = requests[0].inputs
+        if len(requests) > 1:
+            merged = {name: np.concatenate([r.inputs[name] for r in requests]) for name in merged}
         outputs = self.predict(merged)
         if not self._has_rows:
             return [outputs]

@@ -50,10 +50,16 @@ class _Model(Backend):
                 }
             )
 
-    def run(self, requests: Sequence[Request], inputs: list[Arrays]) -> list[Arrays | Exception]:
+    def run(self, requests: Sequence[Request]) -> list[Arrays | Exception]:
         given = [
-            utils.InferenceRequest.received(request, arrays, self._name, self._outputs)
-            for request, arrays in zip(requests, inputs, strict=True)
+            utils.InferenceRequest(
+                request_id,
+                [utils.Tensor(name, array) for name, array in inputs.items()],
+                outputs or self._outputs,
+                self._name,
+                parameters,
+            )
+            for _, inputs, request_id, parameters, outputs in requests
         ]
         try:
             responses = self._model.execute(given)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from corkserve.adapters.triton.backends.python_config import ModelConfig as Mode
 from corkserve.adapters.triton.records import Config
 from corkserve.exceptions import UnsupportedFeature
 from corkserve.observability.logs import log
-
-if TYPE_CHECKING:
-    from corkserve.adapters.triton.requests import Request
 
 # In the order of their numbers, from 1.
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
@@ -114,13 +111,6 @@ class InferenceRequest:
     ) -> None:
         self._id, self._inputs, self._outputs = request_id, list(inputs), requested_output_names
         self._model_name, self._parameters = model_name, parameters
-
-    @classmethod
-    def received(
-        cls, request: Request, arrays: dict[str, Any], model_name: str, outputs: list[str]
-    ) -> InferenceRequest:
-        inputs = [Tensor(name, array) for name, array in arrays.items()]
-        return cls(request.id, inputs, request.outputs or outputs, model_name, request.parameters)
 
     def inputs(self) -> list[Tensor]:
         return self._inputs
