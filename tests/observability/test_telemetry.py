@@ -108,7 +108,7 @@ def test_context_runs_from_the_client_through_every_runner(server, collector):
     trace_id, headers = traced()
     reply = server.post("/ask", {"rows": [1]}, headers=headers)
     assert reply.headers["x-bentoml-trace-id"] == trace_id
-    wait_until(lambda: len(collector.trace(trace_id)) == 7, patience_s=20)
+    wait_until(lambda: len(collector.trace(trace_id)) == 5, patience_s=20)
     spans = {span.span_id: span for span in collector.trace(trace_id)}
     span, chain = next(each for each in spans.values() if each.name == "forward"), []
     while True:
@@ -146,19 +146,18 @@ def test_requests_show_their_wait_and_link_to_one_batch_span(server, collector, 
     assert {link.span_id for link in batch.links} == {s.span_id for s in named("Model.run")}
     for request in named("Model.run"):
         assert [link.span_id for link in request.links] == [batch.span_id]
-        (queue,) = (span for span in named("queue") if span.parent_span_id == request.span_id)
-        waited_ms = (queue.end_time_unix_nano - queue.start_time_unix_nano) / 1e6
-        assert waited_ms > 0 and attributes(request)["corkserve.queue_ms"] > 0
-        assert abs(queue.end_time_unix_nano - batch.start_time_unix_nano) < 50e6
+        waited_ms = (batch.start_time_unix_nano - request.start_time_unix_nano) / 1e6
+        assert attributes(request)["corkserve.queue_ms"] == pytest.approx(waited_ms, abs=20)
+        assert attributes(request)["corkserve.queue_ms"] > 0
 
 
 def test_a_failure_marks_its_spans_and_its_log_line(server, collector):
     trace_id, headers = traced()
     assert server.post("/ask", {"rows": [13]}, headers=headers).status_code == 500
     assert "unlucky" in logged(server, trace_id, "Model.run failed")["exception"]
-    wait_until(lambda: len(collector.trace(trace_id)) == 7, patience_s=20)
+    wait_until(lambda: len(collector.trace(trace_id)) == 5, patience_s=20)
     failed = {span.name for span in collector.trace(trace_id) if span.status.code == 2}
-    assert failed >= {"POST /ask", "Front.ask", "Model.run"}
+    assert failed >= {"POST /ask", "Front.ask", "Model.run", "Model.run batch"}
 
 
 def test_what_is_unsampled_excluded_or_malformed_leaves_no_span(server, collector):
@@ -174,7 +173,7 @@ def test_what_is_unsampled_excluded_or_malformed_leaves_no_span(server, collecto
         ]
     ]
     assert len(set(ids)) == 6 and all(re.fullmatch("[0-9a-f]{32}", each) for each in ids)
-    wait_until(lambda: len(collector.trace(ids[-1])) == 7, patience_s=20)
+    wait_until(lambda: len(collector.trace(ids[-1])) == 5, patience_s=20)
     assert not any(map(collector.trace, ids[:-1]))
 
 
@@ -209,7 +208,7 @@ def test_a_stream_has_timings_and_a_trace_too(server, collector):
     reply = server.post("/count", {}, headers={**headers, "X-Server-Timing": "1"})
     assert reply.text == "ab" and reply.headers["x-bentoml-trace-id"] == trace_id
     assert re.findall(r"(\w+);dur", reply.headers["server-timing"]) == ["queue", "model", "total"]
-    wait_until(lambda: len(collector.trace(trace_id)) == 3, patience_s=20)
+    wait_until(lambda: len(collector.trace(trace_id)) == 2, patience_s=20)
 
 
 def test_metrics_are_pushed(server, collector):
@@ -248,7 +247,7 @@ def test_the_standard_variables_are_enough_over_grpc_with_deltas(tmp_path):
         # The rest was sent as the server stopped.
         assert sum(each.data_points[0].sum for each in sizes()) == 3
         assert {each.aggregation_temporality for each in sizes()} == {1}
-        assert len(collector.spans) == 8 and set(collector.services.values()) == {"renamed"}
+        assert len(collector.spans) == 6 and set(collector.services.values()) == {"renamed"}
 
 
 @pytest.mark.full  # The exit waits its few seconds for the last export.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -12,14 +13,18 @@ from starlette.routing import Route as StarletteRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from corkserve.framework.application import Application, Route
+from corkserve.framework.codecs.limits import adopt_limits
 from corkserve.framework.mounts import TUNNEL
 from corkserve.framework.server.access_log import AccessLog
 from corkserve.framework.server.accounting import Accounting, WatchedReply, path_of
 from corkserve.framework.server.asgi import InferenceApp, request_id_header
+from corkserve.framework.server.budget import BodyBudget
 from corkserve.framework.server.exchange import Endpoint, Traffic
+from corkserve.framework.server.guard import Guard
 from corkserve.framework.server.operating import SHORT_PATHS, Operating
 from corkserve.framework.server.pages import Pages
 from corkserve.framework.server.telemetry import Telemetry
+from corkserve.framework.server.tokens import Tokens
 from corkserve.framework.server.tunnel import Destination, Tunnel
 from corkserve.observability.meters import CLIENT_LEFT
 from corkserve.runners.deployment import Deployment
@@ -29,6 +34,8 @@ if TYPE_CHECKING:
     from corkserve.framework.v2.site import Site
 
 _V2 = "/v2"  # The root of the Open Inference Protocol, and the label of all but its infer routes.
+_PROBES = ("/livez", "/healthz", "/readyz")
+_V2_PROBE = re.compile(r"/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/ready)")
 # Every other path has this one label, so that clients cannot make series.
 _UNMATCHED = "unmatched"
 # A key of the scope, whose value notes that a request got past the middleware.
@@ -42,6 +49,9 @@ class ApiServer:
         self._application = application
         self._deployment = deployment
         self._settings = settings = deployment.settings.server
+        adopt_limits(settings.limits)
+        self.budget = BodyBudget(settings)
+        self.tokens = Tokens.of(settings)
         self.pools = {runner.name: WorkerPool(runner, deployment) for runner in application.runners}
         access_log = AccessLog(settings.access_log, f"api:{index}", settings.log_format)
         self._traffic = Traffic(
@@ -78,7 +88,8 @@ class ApiServer:
     def watch_plain_endpoints(self, add: Callable[[Mapping[str, Endpoint]], None]) -> None:
         """Tell `add` of the routes that need nothing of ASGI, now and when there are more."""
         self._on_plain_endpoints = add
-        if self.asgi == self._dispatch:  # Middleware needs to see every request.
+        # Middleware needs to see every request.
+        if not (self._application.middleware or self._settings.http.cors.enabled):
             add({path: app.endpoint for path, app in self._inference.items() if app.is_plain})
 
     def _open_v2(self) -> Site:
@@ -106,6 +117,14 @@ class ApiServer:
         found = self._destination(scope, path)
         return found is None or not found.is_claimed
 
+    def _is_probe(self, scope: Scope) -> bool:
+        if scope.get("method") not in ("GET", "HEAD"):
+            return False
+        path, prefix = path_of(scope), self._application.path_prefix
+        if path in _PROBES or path.removeprefix(prefix) in _PROBES:
+            return True
+        return bool(_V2_PROBE.fullmatch(self._without_prefix(path))) and self._is_v2(scope, path)
+
     def _without_prefix(self, path: str) -> str:
         prefix = self._application.path_prefix
         return path.removeprefix(prefix) if path.startswith(prefix + _V2) else path
@@ -121,12 +140,12 @@ class ApiServer:
             self._accounting.meter(label, expected_statuses=(200, 500)),
         )
         is_stream = runner.methods[route.method].is_stream
-        limit = self._settings.max_request_bytes
-        return InferenceApp(endpoint, is_stream, route.wants_request, limit)
+        return InferenceApp(endpoint, is_stream, route.wants_request, self.budget)
 
     def _with_middleware(self, app: ASGIApp) -> ASGIApp:
         for wrap, options in reversed(self._application.middleware):
             app = wrap(app, **options)
+        app = Guard(app, self.budget, self.tokens, self._is_probe)
         cors = self._settings.http.cors
         if cors.enabled:  # Outermost, since a preflight has no credentials to show to the others.
             from starlette.middleware.cors import CORSMiddleware
@@ -137,7 +156,7 @@ class ApiServer:
                 if key != "enabled" and value is not None
             }
             app = CORSMiddleware(app, **given)
-        return app if app == self._dispatch else functools.partial(self._enter_middleware, app)
+        return functools.partial(self._enter_middleware, app)
 
     @contextlib.asynccontextmanager
     async def linked(self) -> AsyncIterator[None]:
@@ -154,7 +173,7 @@ class ApiServer:
     async def _enter_middleware(
         self, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """Count and log the requests that middleware answers by itself."""
+        """Count and log the requests that the guard or middleware answers by itself."""
         scope["app"] = self._general
         if scope["type"] != "http":
             await app(scope, receive, send)
@@ -162,7 +181,7 @@ class ApiServer:
         arrivals: list[bool] = []
         scope[_ARRIVALS] = arrivals
         path, reply = path_of(scope), WatchedReply(send)
-        if scope["method"] == "POST" and self._is_v2(scope, path):
+        if self._application.middleware and scope["method"] == "POST" and self._is_v2(scope, path):
             self._open_v2()
             if own_path := self._own_paths.get(path):
                 # Or the protocol would be a way round middleware that guards a method by its path.

@@ -7,10 +7,13 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from corkserve.exceptions import InvalidArgument
+from corkserve.exceptions import CorkserveException
 from corkserve.framework.codecs.base import Body, Headers, Response
 from corkserve.framework.scopes import portable_scope
+from corkserve.framework.server.budget import BodyBudget, too_large
+from corkserve.framework.server.compression import decompress
 from corkserve.framework.server.exchange import Endpoint, Exchange, with_head
+from corkserve.framework.server.guard import REFUSAL
 from corkserve.runners.link.messages import RequestHead, ResponseHead
 
 _BODILESS_STATUSES = (204, 304)
@@ -22,29 +25,34 @@ class ClientLeft(Exception):
 
 class InferenceApp:
     def __init__(
-        self, endpoint: Endpoint, is_stream: bool, wants_request: bool, max_request_bytes: int
+        self, endpoint: Endpoint, is_stream: bool, wants_request: bool, budget: BodyBudget
     ) -> None:
         self.endpoint = endpoint
         self.is_plain = not (is_stream or wants_request)
         self._kind = _StreamExchange if is_stream else Exchange
         self._wants_request = wants_request
-        self._max_request_bytes = max_request_bytes
+        self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        client = _AsgiClient(scope)
+        client, budget, inflated_bytes = _AsgiClient(scope), self._budget, 0
         try:
-            body = await read_body(receive, headers, self._max_request_bytes)
+            sent = body = await read_body(receive, headers, budget.max_request_bytes)
+            if encoding := headers.pop(b"content-encoding", None):
+                body = decompress(sent, encoding, budget)
         except ClientLeft:
             return
-        except InvalidArgument as error:
+        except CorkserveException as error:
             exchange = self._kind(self.endpoint, client, headers)
             exchange.on_error(error)
         else:
             exchange = self._kind(self.endpoint, client, headers)
             if self._wants_request:
-                exchange.head = RequestHead(portable_scope(scope), bytes(body))
+                exchange.head = RequestHead(portable_scope(scope), bytes(sent))
             exchange.start(body)
+            inflated_bytes = 0 if body is sent else len(body)
+            del sent, body  # The call has what it needs of them.
+        budget.free_bytes -= inflated_bytes
         watcher = asyncio.create_task(client.watch(receive))
         try:
             while (message := await client.outbox.get()) is not None:
@@ -54,6 +62,7 @@ class InferenceApp:
                 elif "body" in message:
                     break
         finally:
+            budget.free_bytes += inflated_bytes
             watcher.cancel()
             exchange.leave()
 
@@ -140,16 +149,12 @@ async def read_body(receive: Receive, headers: Headers, max_bytes: int) -> Body:
     while max(size, int(declared) if declared.isdigit() else 0) <= max_bytes:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise ClientLeft
+            raise message.get(REFUSAL) or ClientLeft()
         chunks.append(message.get("body", b""))
         size += len(chunks[-1])
         if not message.get("more_body") and size <= max_bytes:
             return bytearray().join(chunks)
-    raise InvalidArgument(
-        f"The body is larger than api_server.max_request_size, {max_bytes} bytes. Send less in one "
-        "request, or raise that limit.",
-        error_code=413,
-    )
+    raise too_large("max_request_size", max_bytes)
 
 
 def address_of(scope: Scope) -> str:

@@ -178,7 +178,7 @@ class Exchange(Call):
         if endpoint.meter is not None:
             endpoint.meter.finish(status, duration_s)
         if self.watch is not None:
-            self.watch.end(status, self.request_id)
+            self.watch.end(status)
         if endpoint.access_log is not None:
             endpoint.access_log.add(
                 (self.client.address, "POST", endpoint.path, self.headers),

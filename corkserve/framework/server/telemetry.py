@@ -6,6 +6,7 @@ import math
 import random
 import re
 import time
+from binascii import unhexlify
 from typing import TYPE_CHECKING
 
 from corkserve.framework.codecs.base import Headers, Response
@@ -15,13 +16,11 @@ from corkserve.runners.deployment import Deployment
 from corkserve.runners.link.messages import Follow
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
     from corkserve.observability.otel.metrics import MetricsPusher
-    from corkserve.observability.otel.tracing import Tracing
+    from corkserve.observability.otel.tracing import Parent, Span, Tracing
 
 _TRACEPARENT = re.compile(
-    rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})"
+    rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
 )
 _random = random.Random()  # Not the module's, which the user's code may seed.
 
@@ -80,10 +79,12 @@ class Sampler:
             self.due_in, self._skipped = 1, self._skipped - 1
         parent = _TRACEPARENT.match(headers.get(b"traceparent", b"").strip())
         if parent and self._telemetry.follows_caller:
-            is_sampled = bool(int(parent[2], 16) & 1)
+            is_sampled = bool(int(parent[3], 16) & 1)
         watch = Watch(arrived_s, b"x-server-timing" in headers, self._telemetry.sends_trace_id)
         if is_sampled and self._tracing is not None:
-            watch.begin_trace(self._tracing, self._path, headers)
+            state = headers.get(b"tracestate", b"").decode("latin-1")
+            caller = (unhexlify(parent[1]), unhexlify(parent[2]), state) if parent else None
+            watch.begin_trace(self._tracing, self._path, caller)
         elif parent:
             watch.ids = {"trace_id": parent[1].decode()}
         elif self._telemetry.sends_trace_id:
@@ -103,19 +104,17 @@ class Watch:
 
     def __init__(self, arrived_s: float, wants_timing: bool, sends_trace_id: bool) -> None:
         self.ids: dict[str, str] = {}
-        self.follow = Follow({}, True) if wants_timing else None  # For the worker.
+        self.follow = Follow(None, True) if wants_timing else None  # For the worker.
         self._arrived_s = arrived_s
         self._wants_timing = wants_timing
         self._sends_trace_id = sends_trace_id
         self._traced: tuple[Tracing, Span] | None = None
 
-    def begin_trace(self, tracing: Tracing, path: str, headers: Headers) -> None:
-        names = (name for name in (b"traceparent", b"tracestate") if name in headers)
-        parent = tracing.read({name.decode(): headers[name].decode("latin-1") for name in names})
+    def begin_trace(self, tracing: Tracing, path: str, caller: Parent | None) -> None:
         attributes = {"http.request.method": "POST", "http.route": path}
-        span = tracing.start(f"POST {path}", parent, self._arrived_s, attributes, is_server=True)
+        span = tracing.start(f"POST {path}", caller, self._arrived_s, attributes)
         self._traced, self.ids = (tracing, span), trace_fields(span)
-        self.follow = Follow(tracing.write(span), self._wants_timing)
+        self.follow = Follow(tracing.as_parent(span), self._wants_timing)
 
     def annotate(self, response: Response) -> Response:
         status, content_type, body, others = response
@@ -127,10 +126,8 @@ class Watch:
             headers.append((b"x-bentoml-trace-id", self.ids["trace_id"].encode()))
         return status, content_type, body, headers
 
-    def end(self, status: int, request_id: int) -> None:
+    def end(self, status: int) -> None:
         if self._traced is not None:
             tracing, span = self._traced
-            span.set_attributes(
-                {"http.response.status_code": status, "corkserve.request_id": f"{request_id:016x}"}
-            )
-            tracing.end(span, time.monotonic(), has_failed=status >= 500)
+            span.attributes["http.response.status_code"] = int(status)
+            tracing.end(span, has_failed=status >= 500)

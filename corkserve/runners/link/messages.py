@@ -40,7 +40,7 @@ class ResponseHead(_Record):
 class Follow(_Record):
     """Says that a call is traced, or that its reply is to have a Server-Timing header."""
 
-    trace: dict[str, str]  # W3C's headers, or none.
+    parent: tuple[bytes, bytes, str] | None  # The caller's trace id, span id and tracestate.
     wants_timing: bool = False
 
 

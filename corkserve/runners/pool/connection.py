@@ -42,7 +42,8 @@ class Connection(Link):
         self._owner = owner
         self._calls: dict[int, Call] = {}
         self._last_id = 0
-        self._announced: set[str] = set()  # The methods whose starts the worker reports.
+        # The methods whose starts the worker reports: of all calls if True, else only of suspects.
+        self._announced: dict[str, bool] = {}
 
     def begin(self, call: Call, method: str, payload: Payload) -> None:
         data, buffers = call.payload = payload
@@ -82,6 +83,12 @@ class Connection(Link):
                 self._loop.call_soon(self.close)
         return call
 
+    def fail_all(self, error: BaseException) -> None:
+        while self._calls:
+            call = next(iter(self._calls.values()))
+            call.cancel()
+            call.on_error(error)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.send(Hello(messages.VERSION, self._owner.has_choice))
@@ -90,10 +97,12 @@ class Connection(Link):
         super().connection_lost(exc)
         self._stop_taking_calls()
         # A link that ends in mid-frame may have had notices behind that frame.
-        announced = set() if self.is_mid_frame else self._announced
+        announced = {} if self.is_mid_frame else self._announced
         for call_id in list(self._calls):
             if (call := self.end(call_id)) is not None:
-                self._owner.on_orphan(call, call.has_started or call.method not in announced)
+                of_all = announced.get(call.method)
+                would_know = of_all is not None and (of_all or call.is_suspect)
+                self._owner.on_orphan(call, call.has_started or not would_know)
 
     def on_messages(self, received: list[Message]) -> None:
         for message in received:
@@ -134,11 +143,8 @@ class Connection(Link):
             call.on_chunk(value, message.head)
 
     def _note_started(self, notice: Started) -> None:
-        if notice.ids is None:
-            self._announced.discard(notice.method)
-            return
-        self._announced.add(notice.method)
-        for call_id in notice.ids:
+        self._announced[notice.method] = notice.ids is not None
+        for call_id in notice.ids or ():
             if (call := self._calls.get(call_id)) is not None:
                 call.has_started = True
 

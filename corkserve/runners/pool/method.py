@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
 import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 # A call that kills a worker before it starts, as it is unpacked, must not do so for ever.
 _MOST_MOVES = 8
+# A call that waits for any worker is told so just before its deadline, ahead of a bare timeout.
+_TOO_LATE_S = 0.01
 
 
 class MethodClient:
@@ -34,7 +38,8 @@ class MethodClient:
         self._label = f"{pool.name}.{method.name}"
         max_rows = deployment.settings.server.limits.request_rows
         self._batcher = Batcher(self._label, method.layout, max_rows) if method.layout else None
-        self._waiting: dict[Call, Payload] = {}  # Until any worker is ready.
+        # Until any worker is ready.
+        self._waiting: dict[Call, tuple[Payload, asyncio.TimerHandle | None]] = {}
 
     def adopt(self, pool: WorkerPool, method: MethodDescription, deployment: Deployment) -> None:
         """Follow the pool's settings. A call in flight keeps the router that picked its worker."""
@@ -83,15 +88,38 @@ class MethodClient:
     def on_linked(self, connection: Connection) -> None:
         if self.router is not None:
             self.router.add(connection)
-        waiting, self._waiting = self._waiting, {}
-        for call, payload in waiting.items():
-            call.on_cancel = None
-            self._send(call, payload)
+        for call in list(self._waiting):
+            self._send(call, self._stop_waiting(call))
+
+    def fail_waiting(self, error: BaseException) -> None:
+        for call in list(self._waiting):
+            if call in self._waiting:  # Unless it went with another part of its request.
+                self._stop_waiting(call)
+                call.on_error(error)
+
+    def _wait(self, call: Call, payload: Payload) -> None:
+        timer = None
+        if call.deadline_s < math.inf:
+            left_s = call.deadline_s - time.monotonic() - _TOO_LATE_S
+            timer = asyncio.get_running_loop().call_later(max(left_s, 0), self._give_up, call)
+        self._waiting[call] = payload, timer
+        call.on_cancel = self._stop_waiting
+
+    def _stop_waiting(self, call: Call) -> Payload:
+        payload, timer = self._waiting.pop(call)
+        call.on_cancel = None
+        if timer is not None:
+            timer.cancel()
+        return payload
+
+    def _give_up(self, call: Call) -> None:
+        self._stop_waiting(call)
+        text = f"No worker of {self._label} became ready in time for this request."
+        call.on_error(Overloaded(text, reason="no_worker"))
 
     def _send(self, call: Call, payload: Payload) -> None:
         if not self._connections:
-            self._waiting[call] = payload
-            call.on_cancel = self._waiting.pop
+            self._wait(call, payload)
         elif self.router is None:
             self._connections[0].begin(call, self._name, payload)
         else:

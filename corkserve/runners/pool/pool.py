@@ -69,6 +69,13 @@ class WorkerPool:
         for connection in self._retired:
             connection.close()
 
+    def fail_all(self, error: BaseException) -> None:
+        """Withdraw every call that is under way or waiting, and give it `error`."""
+        for method in self.methods.values():
+            method.fail_waiting(error)
+        for connection in (*self.connections, *self._retired):
+            connection.fail_all(error)
+
     def on_greeted(self, connection: Connection) -> None:
         self.connections.append(connection)
         if len(self.connections) == len(self._dials):

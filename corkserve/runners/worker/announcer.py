@@ -23,10 +23,13 @@ class Announcer:
         self._relying: set[Session] = set()  # They take a call with no notice as not started.
         self._suspects: list[Job] = []
 
+    def greet(self, session: Session) -> None:
+        """Or a caller whose first calls were still queued could not tell that they had not run."""
+        self._tell(session, [])
+
     def expect_suspect(self, job: Job) -> None:
-        """While a suspect waits, its caller must be able to tell that it has not run."""
+        """A suspect's start is always told: its caller fails it if it ran under a second death."""
         self._suspects.append(job)
-        self._tell(job.session, [])
 
     def announce(self, run: Run) -> None:
         if self._suspects:

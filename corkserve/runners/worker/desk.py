@@ -60,13 +60,14 @@ class Desk:
         }
 
     def _tick(self) -> None:
-        # Just after each whole second, so that all workers' seconds are the same ones.
+        # On the whole second, give or take, so that all workers' seconds are the same ones.
         now_s = time.time()
-        self._loop.call_later(1.01 - now_s % 1, self._tick)
+        second = round(now_s)
+        self._loop.call_later(second + 1 - now_s, self._tick)
         for lane in self._lanes.values():
             lane.instruments.look_for_cuda()
             if lane.observer is not None:
-                lane.observer.end_second(int(now_s))
+                lane.observer.end_second(second)
         self._show_memory()
         self._adopt_changes()
 

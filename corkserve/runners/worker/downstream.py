@@ -131,7 +131,7 @@ class DownstreamCall(Call):
         # A thread that the user started has no run, and a method may be waiting for that thread.
         self.is_reentrant = target.is_own and (run is None or run.can_lend_slot)
         if run is not None and run.tracing is not None:
-            self.follow = Follow(run.tracing.write())
+            self.follow = Follow(run.tracing.as_parent())
         self._target = target
         self._deliver = deliver
         self._is_over = False

@@ -27,9 +27,8 @@ class FollowedJob(Job):
         self._started_s: float | None = None
         self.model_s = 0.0
         self._batch_rows = 0
-        if tracing is not None and call.follow.trace:
-            parent = tracing.read(call.follow.trace)
-            self.span = tracing.start(lane.name, parent, call.arrived_s, is_server=True)
+        if tracing is not None and call.follow.parent is not None:
+            self.span = tracing.start(lane.name, call.follow.parent, call.arrived_s, {})
         lane.instruments.wanted += 1
 
     def begin_run(self, now_s: float, batch_rows: int) -> None:
@@ -47,17 +46,11 @@ class FollowedJob(Job):
         super().close(status)
         self.lane.instruments.wanted -= 1
         if self._tracing is not None and self.span is not None:
-            now_s, tracing = time.monotonic(), self._tracing
-            left_queue_s = self._started_s or now_s
-            tracing.end(tracing.start("queue", self.span, self.arrived_s), left_queue_s)
-            self.span.set_attributes(
-                {
-                    "corkserve.rows": self.rows,
-                    "corkserve.queue_ms": (left_queue_s - self.arrived_s) * 1000,
-                    "corkserve.status": status,
-                }
-            )
-            tracing.end(self.span, now_s, has_failed=status >= 500)
+            wait_s = (self._started_s or time.monotonic()) - self.arrived_s
+            self.span.attributes["corkserve.queue_ms"] = wait_s * 1000
+            if status != 200:
+                self.span.attributes["corkserve.status"] = status
+            self._tracing.end(self.span, has_failed=status >= 500)
 
     def _with_timing(self, head: ResponseHead | None) -> ResponseHead | None:
         if not self._wants_timing or self._started_s is None:

@@ -11,7 +11,7 @@ from corkserve.observability.gpu import torch_on_gpu
 from corkserve.runners.worker.followed import FollowedJob
 
 if TYPE_CHECKING:
-    from corkserve.observability.otel.tracing import Tracing
+    from corkserve.observability.otel.tracing import Span, Tracing
     from corkserve.runners.worker.profiler import Profile
     from corkserve.runners.worker.run import Run
 
@@ -38,9 +38,9 @@ class Instruments:
     @contextlib.contextmanager
     def around(self, run: Run) -> Iterator[None]:
         rows = run.batch.rows if run.batch else run.pieces[0][0].rows
-        label = f"{run.lane.name} rows={rows}"
-        jobs = list({job: None for job, _, _ in run.pieces if isinstance(job, FollowedJob)})
+        jobs = list({job: None for job, _, _ in run.pieces if type(job) is FollowedJob})
         with contextlib.ExitStack() as stack:
+            label = f"{run.lane.name} rows={rows}"
             if (profile := self._profile) is not None:
                 stack.enter_context(profile.record(label))
             if self._nvtx is not None:
@@ -49,34 +49,29 @@ class Instruments:
             for job in jobs:
                 job.begin_run(now_s, rows)
             if spans := [job.span for job in jobs if job.span is not None and not job.is_over]:
-                stack.enter_context(self._current_span(run, spans, now_s))
+                self._trace(run, spans, now_s, stack)
             try:
                 yield
             finally:
                 for job in jobs:
                     job.model_s += run.elapsed_s
 
-    def _current_span(
-        self, run: Run, spans: list[Any], now_s: float
-    ) -> contextlib.AbstractContextManager[object]:
-        """A batch has one span, in the trace of its first traced request, and linked with all."""
-        from opentelemetry.trace import use_span
+    def _trace(
+        self, run: Run, spans: list[Span], now_s: float, stack: contextlib.ExitStack
+    ) -> None:
+        """Make the batch's span, or a lone request's own, the current one."""
+        from opentelemetry import context, trace
 
-        assert self.tracing is not None
-        run.tracing, batch = self.tracing, run.batch
-        # An exception's text may hold callers' data, so spans say only that there was one.
-        quietly = {"record_exception": False, "set_status_on_exception": False}
-        if batch is None or not run.lane.policy.merge:
-            return use_span(spans[0], **quietly)
-        attributes = {
-            "corkserve.batch.rows": batch.rows,
-            "corkserve.batch.padded_rows": batch.padded_rows,
-            "corkserve.batch.requests": len({job for job, _, _ in run.pieces}),
-            "corkserve.batch.reason": batch.reason.value,
-            "corkserve.batch.predicted_ms": batch.predicted_s * 1000,
-        }
-        name = f"{run.lane.name} batch"
-        span = self.tracing.start(name, spans[0], now_s, attributes, links=spans)
-        for each in spans:
-            each.add_link(span.get_span_context())
-        return use_span(span, end_on_exit=True, **quietly)
+        tracing, batch, span = self.tracing, run.batch, spans[0]
+        assert tracing is not None
+        run.tracing = tracing
+        if batch is not None and run.lane.policy.merge:
+            attributes = {
+                "corkserve.batch.rows": batch.rows,
+                "corkserve.batch.requests": len({job for job, _, _ in run.pieces}),
+                "corkserve.batch.reason": batch.reason.value,
+            }
+            span = tracing.start_shared(f"{run.lane.name} batch", spans, now_s, attributes)
+            # An exception's text may hold callers' data, so the span says only that there was one.
+            stack.push(lambda kind, *_: tracing.end(span, has_failed=kind is not None))
+        stack.callback(context.detach, context.attach(trace.set_span_in_context(span)))

@@ -13,8 +13,7 @@ from corkserve.runners.link.failures import to_failure
 from corkserve.runners.link.payload import PICKLE_START, Buffer, Payload, unpack
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
+    from corkserve.observability.otel.tracing import Span
     from corkserve.runners.worker.lane import Lane
     from corkserve.runners.worker.run import Run
     from corkserve.runners.worker.session import Session

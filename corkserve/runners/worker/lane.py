@@ -68,14 +68,14 @@ class Lane:
         # Callers within this worker who wait for a batch, and lend it their slots meanwhile.
         self._lenders: set[Job] = set()
         self._has_warned_late = False
-        self._announcer = Announcer(method.name, is_retried(method, settings))
+        self.announcer = Announcer(method.name, is_retried(method, settings))
         # Threads time their own work. An async stream may rightly wait for ever for its next item.
         self._is_timed = method.is_async and not (method.is_stream or method.is_internal)
         if needs_queue:
             arbiter.lanes.append(self)
 
     def change(self, settings: RunnerSettings, policy: BatchPolicy) -> None:
-        self._announcer.is_retried = is_retried(self.method, settings)
+        self.announcer.is_retried = is_retried(self.method, settings)
         if policy != self.policy:
             if self.dispatcher is not None:
                 self.dispatcher.change_policy(policy)
@@ -99,7 +99,7 @@ class Lane:
             return
         if job.call.is_suspect:
             job.group = object()
-            self._announcer.expect_suspect(job)
+            self.announcer.expect_suspect(job)
         if is_reentrant:
             self._lenders.add(job)
         has_siblings = len(self.arbiter.lanes) > 1
@@ -182,7 +182,7 @@ class Lane:
         for job, _, _ in run.pieces:
             job.run = run
         if self.dispatcher is not None:
-            self._announcer.announce(run)
+            self.announcer.announce(run)
         if self._is_timed:
             self.threads.pulse.begin(run)
         if self.uses_user_loop:

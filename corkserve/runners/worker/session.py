@@ -92,8 +92,11 @@ class Session(Link):
         self.send(Hello(messages.VERSION))
         if hello.version != messages.VERSION:
             self.close()
-        elif hello.wants_load:
+            return
+        if hello.wants_load:
             self.sessions.arbiter.load_listeners.add(self)
+        for lane in self.sessions.arbiter.lanes:
+            lane.announcer.greet(self)
 
     def _accept(self, call: Call, now_s: float) -> None:
         buffers = self.take_buffers(call.buffer_count) if call.buffer_count else ()
