@@ -15,6 +15,7 @@ import click
 
 from corkserve.exceptions import CorkserveException
 from corkserve.framework import entries
+from corkserve.framework.foreign import find_adapter
 from corkserve.observability.logs import configure_logging, log
 from corkserve.runners.processes.supervisor import Supervisor
 
@@ -69,9 +70,9 @@ def serve(target: str, production: bool, reload: bool, working_dir: Path, **give
     if repository := given["model_repository"]:
         if target != ".":
             raise click.UsageError("Give either TARGET or --model-repository, not both.")
-        if not (working_dir / repository).is_dir():
-            raise click.UsageError(f"--model-repository must be a folder, and {repository} is not.")
-        target, working_dir = ".", (working_dir / repository).resolve()
+        working_dir = (working_dir / repository).resolve()
+        if not (working_dir.is_dir() and find_adapter(working_dir)):
+            raise click.UsageError(f"{working_dir} holds no model, such as <name>/1/model.onnx.")
     flags = {
         key: (value, flag)
         for flag, (key, _, _) in _SETTINGS.items()

@@ -83,24 +83,31 @@ def batching_of(version: ModelVersion) -> dict[str, Any]:
         own.get(str(level), batching.get("default_queue_policy"))
         for level in range(1, max(1, count) + 1)
     ]
-    options = {
-        "max_wait_ms": batching["max_queue_delay_microseconds"] / 1000,
-        "preferred_batch_sizes": batching["preferred_batch_size"] or [1],
-        "levels": [_level(policy, len(version.devices)) if policy else {} for policy in policies],
-        "default_level": batching["default_priority_level"] if count else 1,
-        "preserve_ordering": batching["preserve_ordering"],
-    }
+    levels = [_level(policy, len(version.devices)) if policy else {} for policy in policies]
+    preferred = batching["preferred_batch_size"]
+    options = _only_set(
+        max_wait_ms=batching["max_queue_delay_microseconds"] / 1000,
+        # The default, a full batch, should follow a max_batch_size that is set elsewhere.
+        preferred_batch_sizes=preferred != [size["max_batch_size"]] and preferred,
+        levels=levels != [{}] and levels,
+        default_level=count and batching["default_priority_level"],
+        preserve_ordering=batching["preserve_ordering"],
+    )
     return size | {"strategy": f"{_STRATEGIES}:DynamicBatcher", "strategy_options": options}
 
 
 def _level(policy: Config, instances: int) -> dict[str, Any]:
-    return {
-        # Each instance has a queue of its own.
-        "max_queue_size": math.ceil(policy["max_queue_size"] / instances),
-        "timeout_ms": policy["default_timeout_microseconds"] / 1000,
-        "delay_on_timeout": policy["timeout_action"] == "DELAY",
-        "allow_shorter_timeout": policy["allow_timeout_override"],
-    }
+    return _only_set(
+        max_queue_size=math.ceil(policy["max_queue_size"] / instances),  # Each has its own queue.
+        timeout_ms=policy["default_timeout_microseconds"] / 1000,
+        delay_on_timeout=policy["timeout_action"] == "DELAY",
+        allow_shorter_timeout=policy["allow_timeout_override"],
+    )
+
+
+def _only_set(**values: Any) -> dict[str, Any]:
+    """Settings are shown at the start, where defaults would only be noise."""
+    return {key: value for key, value in values.items() if value}
 
 
 def _model(version: ModelVersion) -> Model:

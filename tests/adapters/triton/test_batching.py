@@ -212,3 +212,19 @@ def test_every_row_runs_once_or_its_request_is_refused(model, seed):
                 break
     refused = [name for name, _, _ in model.refused]
     assert ran == {name: list(range(rows)) for name, rows in sent.items() if name not in refused}
+
+
+def test_queue_policies_hold_for_a_model_without_a_batch_axis(model):
+    model = model("default_queue_policy { max_queue_size: 2 }", max_batch_size=0)
+    for name in "abc":
+        model.send(name)
+    assert (model.names(), model.refused) == (["a", "b"], [("c", RefusalReason.QUEUE_FULL, 0)])
+
+
+def test_a_live_change_of_strategy_loses_no_request(model):
+    model = model(f"{LEVELS} default_queue_policy {{ default_timeout_microseconds: 50000 }}")
+    model.send("a")
+    model.send("b", priority=1)
+    model.dispatcher.change_policy(BatchPolicy(max_batch_size=16, max_latency_ms=60_000))
+    model.stay_busy(1)
+    assert (model.names(), model.refused) == (["ba"], [])

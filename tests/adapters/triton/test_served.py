@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+from corkserve.cli import main
 from tests.support.gate import Gate
 from tests.support.serving import serve, wait_until
 from tests.support.triton import DOUBLER, ONE_FLOAT, column, write_model
@@ -145,3 +147,11 @@ def test_a_large_request_is_spread_over_the_instances_and_keeps_its_order(server
     reply = send(server, "ordered", *range(6))
     assert sorted(gate.let_through(6)) == [[[row]] for row in range(6)]
     assert data(reply) == [0, 2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["absent"], "holds no model"), ([".", "other"], "not both")]
+)
+def test_a_wrong_model_repository_flag_is_explained(arguments, words):
+    result = CliRunner().invoke(main, ["serve", "--model-repository", *arguments])
+    assert result.exit_code == 2 and words in result.output
