@@ -36,6 +36,7 @@ def serve_http(target: Target, arguments: bytes, control: Control) -> None:
 
 
 def serve_runner(target: Target, arguments: bytes, control: Control) -> None:
+    from corkserve.framework.codecs.limits import adopt_limits
     from corkserve.framework.targets import enter_target
     from corkserve.runners.processes.child import die_with_parent
     from corkserve.runners.worker.main import run_worker
@@ -43,4 +44,5 @@ def serve_runner(target: Target, arguments: bytes, control: Control) -> None:
     die_with_parent()
     application = enter_target(*target)
     name, index, deployment = pickle.loads(arguments)
+    adopt_limits(deployment.settings.server.limits)  # IO descriptors read their bodies here.
     run_worker(next(r for r in application.runners if r.name == name), index, deployment, control)

@@ -14,7 +14,7 @@ from corkserve.adapters.legacy.runnable import kind_of
 from corkserve.exceptions import BadInput, ConfigurationError, InternalServerError
 from corkserve.framework.application import Route
 from corkserve.framework.codecs.base import Body, Codec, Response
-from corkserve.framework.codecs.limits import BodyLimits
+from corkserve.framework.codecs.limits import configured_limits
 from corkserve.framework.codecs.uploads import Upload
 from corkserve.framework.context import Context
 from corkserve.framework.services.calling import LocalChannel
@@ -40,7 +40,6 @@ class ApiFunction:
         self.doc = doc or inspect.getdoc(func)
         self.route = "/" + (self.name if route is None else route).lstrip("/")
         self._is_async, self._is_generator = kind_of(func)
-        self._limits = BodyLimits()
         if not self.name.isidentifier():
             raise ConfigurationError(f"An API's name must be an identifier, not {self.name!r}.")
         if not (isinstance(input, IODescriptor) and isinstance(output, IODescriptor)):
@@ -126,7 +125,7 @@ class ApiFunction:
     def _invoke(self, body: Body, content_type: bytes) -> Any:
         try:
             upload = Upload(bytes(body), None, content_type.decode("latin-1"))
-            value = self.input.read(upload, self._limits)
+            value = self.input.read(upload, configured_limits())
         except ValueError as error:
             raise BadInput(str(error)) from None
         context = {self._context_parameter: Context()} if self._context_parameter else {}

@@ -27,12 +27,13 @@ from corkserve.framework.codecs.limits import DEEPEST_NESTING, BodyLimits
 from corkserve.framework.codecs.markers import PILImageEncoder, PixelBudget
 from corkserve.framework.codecs.media import JSON, NPY
 from corkserve.framework.codecs.uploads import Upload, read_disposition
-from corkserve.framework.codecs.values import check_nesting, read_msgpack
+from corkserve.framework.codecs.values import check_nesting, read_msgpack, too_deep
 from corkserve.framework.signature import EMPTY, Parameter, Signature
 
 # Above this, validation stops at a list's first bad item: an error for each would fill memory.
 _SMALL_BODY_BYTES = 16_384
 _FORMAT_NAMES = {NPY: "npy", media.MSGPACK: "msgpack", media.MULTIPART: "form", media.FORM: "form"}
+_TOO_DEEP = "recursion limit exceeded"  # As pydantic's JSON parser puts it.
 _JSON_STARTS = (b"{", b"[", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 
 
@@ -94,6 +95,8 @@ class Decoder:
             else:
                 value = validator.validate_python(value, context=context)
         except ValidationError as error:
+            if error.error_count() == 1 and _TOO_DEEP in error.errors()[0]["msg"]:
+                raise InvalidBody.unreadable("json", too_deep(DEEPEST_NESTING)) from None
             raise InvalidBody.from_pydantic(error) from None
         if self._root:
             return {self._root.name: value}
@@ -133,7 +136,13 @@ class Decoder:
         if not text or text.isspace():
             return b"{}"
         if self._limits.max_nesting < DEEPEST_NESTING:
-            check_nesting(from_json(text), self._limits.max_nesting)
+            try:
+                value = from_json(text)
+            except ValueError as error:
+                if _TOO_DEEP not in str(error):
+                    raise
+                raise too_deep(self._limits.max_nesting) from None
+            check_nesting(value, self._limits.max_nesting)
         return text
 
     def _read_tensor(self, body: Body) -> Any:

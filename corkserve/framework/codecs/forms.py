@@ -96,4 +96,4 @@ class _Parts:
 
 
 def _too_many(max_parts: int) -> ValueError:
-    return ValueError(f"the form has more than max_multipart_parts ({max_parts}) parts")
+    return ValueError(f"the form has more than api_server.max_multipart_parts ({max_parts}) parts")

@@ -30,7 +30,7 @@ def read_image(data: bytes, max_pixels: int) -> Image.Image:
     """Decode the whole first frame now, so that a bad file fails its own request alone."""
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    too_large = ValueError("the request's images have more pixels than max_image_pixels allows")
+    too_large = ValueError("the request's images have more pixels than api_server.max_image_pixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # A caller's odd metadata is no news for the log.

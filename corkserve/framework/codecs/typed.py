@@ -12,7 +12,7 @@ from corkserve.framework.codecs.decoder import Decoder
 from corkserve.framework.codecs.encoder import Encoder
 from corkserve.framework.codecs.errors import error_response
 from corkserve.framework.codecs.hints import wire_types
-from corkserve.framework.codecs.limits import BodyLimits
+from corkserve.framework.codecs.limits import BodyLimits, configured_limits
 from corkserve.framework.codecs.plainness import plainness
 from corkserve.framework.codecs.schemas import (
     Schema,
@@ -36,7 +36,7 @@ class TypedCodec:
 
     def __init__(self, signature: Signature, limits: BodyLimits | None = None) -> None:
         self._signature = signature
-        self._decoder = Decoder(signature, limits or BodyLimits())
+        self._decoder = Decoder(signature, limits or configured_limits())
         self._encoder = Encoder(signature)
         self.plainness = plainness(signature)
         # Bound here and not wrapped, to save a call on every request.

@@ -95,7 +95,7 @@ def read_msgpack(body: Body, max_nesting: int = DEEPEST_NESTING) -> Any:
         _skim(body)
         value = _unpack(body)
     except RecursionError:
-        raise _too_deep(max_nesting) from None
+        raise too_deep(max_nesting) from None
     except (msgspec.DecodeError, TypeError, OverflowError) as error:
         raise ValueError(f"invalid MessagePack: {error}") from None
     if len(body) > max_nesting:
@@ -110,9 +110,9 @@ def check_nesting(value: Any, max_nesting: int) -> None:
             return
         containers = [item for item in level if type(item) in (list, dict)]
         level = list(chain.from_iterable(c.values() if type(c) is dict else c for c in containers))
-    raise _too_deep(max_nesting)
+    raise too_deep(max_nesting)
 
 
-def _too_deep(max_nesting: int) -> ValueError:
+def too_deep(max_nesting: int) -> ValueError:
     limit = min(max_nesting, DEEPEST_NESTING)
-    return ValueError(f"the body is nested deeper than max_nesting ({limit})")
+    return ValueError(f"the body is nested deeper than api_server.max_json_nesting ({limit})")

@@ -54,12 +54,12 @@ class ApiServer:
         self.tokens = Tokens.of(settings)
         self.pools = {runner.name: WorkerPool(runner, deployment) for runner in application.runners}
         access_log = AccessLog(settings.access_log, f"api:{index}", settings.log_format)
-        self._traffic = Traffic(
+        self.traffic = Traffic(
             settings,
             access_log if settings.access_log.enabled else None,
             Telemetry(deployment, index),
         )
-        self._accounting = Accounting(application, deployment, self._traffic)
+        self._accounting = Accounting(application, deployment, self.traffic)
         self._inference = {
             route.path: self._inference_app(route, application.entry.name, route.path)
             for route in application.routes
@@ -77,7 +77,7 @@ class ApiServer:
         if application.mounts:
             method = self.pools[application.entry.name].methods[TUNNEL]
             limit = settings.max_request_bytes
-            self._tunnel = Tunnel(application.mounts, method, self._traffic, limit)
+            self._tunnel = Tunnel(application.mounts, method, self.traffic, limit)
         self.asgi = self._with_middleware(self._dispatch)
         self._on_plain_endpoints: Callable[[Mapping[str, Endpoint]], None] | None = None
         self._v2: Site | None = None
@@ -136,7 +136,7 @@ class ApiServer:
             route.path,
             route.make_codec(),
             self.pools[runner.name].methods[route.method],
-            self._traffic,
+            self.traffic,
             self._accounting.meter(label, expected_statuses=(200, 500)),
         )
         is_stream = runner.methods[route.method].is_stream
@@ -167,7 +167,7 @@ class ApiServer:
         finally:
             for pool in self.pools.values():
                 await pool.close()
-            self._traffic.telemetry.close()
+            self.traffic.telemetry.close()
             self._accounting.close()
 
     async def _enter_middleware(

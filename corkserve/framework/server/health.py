@@ -15,6 +15,7 @@ from corkserve.runners.link.payload import pack
 from corkserve.runners.pool.call import Call
 from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.pool import WorkerPool
+from corkserve.runners.processes import crash_loops
 
 _NO_ANSWER: Any = object()
 
@@ -23,6 +24,7 @@ class Health:
     def __init__(self, deployment: Deployment, pools: Mapping[str, WorkerPool]) -> None:
         settings = deployment.settings.server.runner_probe
         self._timeout_s = settings.timeout_s
+        self._sockets = deployment.sockets
         self._entry = pools[deployment.name]
         self._pools = list(pools.values()) if settings.enabled else [self._entry]
         self._asks_remotes = settings.enabled
@@ -30,7 +32,8 @@ class Health:
     async def why_not_ready(self) -> str | None:
         for pool in self._pools:
             if not pool.can_serve:
-                return f"{pool.name} has no worker that is ready."
+                loops = crash_loops.read(self._sockets[pool.name])
+                return f"{pool.name} has no worker that is ready.{loops}"
         hooks = [probes.IS_READY, *[probes.ARE_REMOTES_READY] * self._asks_remotes]
         for name, hook, answer in await self._ask_all(hooks):
             if hook == probes.ARE_REMOTES_READY and answer is not True:

@@ -3,12 +3,14 @@
 It takes a POST to an inference route whose body has a length, with no task, scope or ASGI message.
 At a request of any other kind it hands the connection, and that request's bytes, to uvicorn's own
 protocol, and takes it back when that is idle and a plain request comes. Headers are parsed by the
-same parser in both, so the two cannot disagree about where a request ends.
+same parser in both, so the two cannot disagree about where a request ends. A head that breaks a
+limit or lacks the token is handed over too, so that it is refused in one place.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import re
 import time
 from collections.abc import Mapping
@@ -16,12 +18,17 @@ from http import HTTPStatus
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from corkserve.exceptions import CorkserveException
 from corkserve.framework.codecs.base import Body, Headers, Response
+from corkserve.framework.server.budget import BodyBudget
+from corkserve.framework.server.connections import Police, Wait
 from corkserve.framework.server.exchange import Endpoint, Exchange
+from corkserve.framework.server.general import GeneralProtocol
+from corkserve.framework.server.guard import REFUSAL
+from corkserve.framework.server.tokens import Tokens
 
-_LONGEST_HEAD_BYTES = 64 * 1024
+_READ_AHEAD_BYTES = 64 * 1024  # Of requests that wait their turn.
 _JOINED_BODY_BYTES = 16 * 1024  # A longer body is not copied to join it to its head.
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _HEAD = b"%b%bcontent-type: %b\r\ncontent-length: %d\r\nx-bentoml-request-id: %016x\r\n%b\r\n"
@@ -30,9 +37,11 @@ _HEAD = b"%b%bcontent-type: %b\r\ncontent-length: %d\r\nx-bentoml-request-id: %0
 class LeanRoutes:
     """What all lean connections of one server share."""
 
-    def __init__(self, max_request_bytes: int) -> None:
+    def __init__(self, budget: BodyBudget, police: Police, tokens: Tokens | None) -> None:
         self.by_request_line: dict[bytes, Endpoint] = {}
-        self.max_request_bytes = max_request_bytes
+        self.budget = budget
+        self.police = police
+        self.tokens = tokens
         # uvicorn's `date` and `server`, which it renews each second, and the same as bytes.
         self.default_headers: list[tuple[bytes, bytes]] | None = None
         self.default_lines = b""
@@ -57,7 +66,8 @@ class LeanProtocol(asyncio.Protocol):
         self._routes = routes
         self._uvicorn_arguments = uvicorn_arguments
         self._server = uvicorn_arguments["server_state"]
-        self._keep_alive_s: float = uvicorn_arguments["config"].timeout_keep_alive
+        self._budget = routes.budget
+        self._max_head_bytes = routes.police.max_header_bytes
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._unread = b""  # The start of a head, or requests that wait their turn.
@@ -65,17 +75,18 @@ class LeanProtocol(asyncio.Protocol):
         self._endpoint: Endpoint | None = None  # Set while a body is being read.
         self._chunks: list[bytes] = []
         self._missing_bytes = 0
+        self._held_bytes = 0  # Taken from the budget.
+        self._begun_s = 0.0  # When a request that comes in pieces began, or else 0.
         self._exchange: Exchange | None = None
         self._should_close = False
         self._is_write_paused = False
         self._active_s = time.monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._server.connections.add(self)
-        if peer := transport.get_extra_info("peername"):
-            self.address = f"{peer[0]}:{peer[1]}"
-        self._idle_timer = self._loop.call_later(self._keep_alive_s, self._check_idle)
+        self._take(cast(asyncio.Transport, transport))
+        no_room = self._routes.police.admit(self)
+        if no_room is not None and not self.transport.is_closing():
+            self._hand_over(b"", no_room)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget()
@@ -87,13 +98,23 @@ class LeanProtocol(asyncio.Protocol):
         """Called by uvicorn as the server stops. A request that has begun is still answered."""
         self._should_close = True
         if self._exchange is None and self._endpoint is None and not self._unread:
-            self._transport.close()
+            self.transport.close()
+
+    def waiting(self) -> Wait | None:
+        if self._exchange is not None:
+            return None
+        return Wait(True, self._begun_s) if self._begun_s else Wait(False, self._active_s)
+
+    def refuse(self, error: CorkserveException) -> None:
+        self._forget()
+        self._routes.police.turn_away(self.transport, error)
 
     def pause_writing(self) -> None:
         self._is_write_paused = True
 
     def resume_writing(self) -> None:
         self._is_write_paused = False
+        self._routes.police.was_read(self.transport)
         self._loop.call_soon(self._take_next)
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -104,8 +125,8 @@ class LeanProtocol(asyncio.Protocol):
             self._read_body(self._endpoint, data)
         elif self._exchange is not None or self._is_write_paused:
             self._unread += data
-            if len(self._unread) > _LONGEST_HEAD_BYTES:
-                self._transport.pause_reading()
+            if len(self._unread) > _READ_AHEAD_BYTES:
+                self.transport.pause_reading()
         else:
             if self._unread:
                 data, self._unread = self._unread + data, b""
@@ -127,8 +148,10 @@ class LeanProtocol(asyncio.Protocol):
         routes.unwritten.append((self, head, body))
 
     def write_reply(self, head: bytes, body: Body, now_s: float) -> None:
-        transport = self._transport
+        transport = self.transport
         self._exchange = None
+        self._budget.free_bytes += self._held_bytes
+        self._held_bytes = 0
         if transport.is_closing():
             return
         if len(body) < _JOINED_BODY_BYTES:
@@ -141,14 +164,21 @@ class LeanProtocol(asyncio.Protocol):
         elif self._unread:
             self._take_next()
 
+    def _take(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        self._server.connections.add(self)
+        if peer := transport.get_extra_info("peername"):
+            self.address = f"{peer[0]}:{peer[1]}"
+
     def _read_head(self, data: bytes) -> None:
         line_end = data.find(b"\n")
         endpoint = self._routes.by_request_line.get(data[:line_end]) if line_end > 0 else None
         body_start = data.find(b"\r\n\r\n") + 4
-        if endpoint is None or body_start == 3:
+        if endpoint is None or not 3 < body_start <= self._max_head_bytes:
             is_partial = line_end < 0 and b"POST /".startswith(data[:6])
-            if (endpoint or is_partial) and len(data) < _LONGEST_HEAD_BYTES and b"\n\n" not in data:
-                self._unread = data
+            may_grow = len(data) < self._max_head_bytes and b"\n\n" not in data
+            if (endpoint or is_partial) and may_grow:
+                self._unread, self._begun_s = data, self._begun_s or time.monotonic()
             else:
                 self._hand_over(data)
             return
@@ -165,8 +195,15 @@ class LeanProtocol(asyncio.Protocol):
             self._hand_over(data)
             return
         length = int(headers.get(b"content-length", 0))
-        is_plain = b"transfer-encoding" not in headers and b"expect" not in headers
-        if not is_plain or length > self._routes.max_request_bytes:
+        budget, tokens = self._budget, self._routes.tokens
+        if (
+            b"transfer-encoding" in headers
+            or b"content-encoding" in headers
+            or b"expect" in headers
+            or length > budget.max_request_bytes
+            or length > budget.free_bytes
+            or (tokens is not None and not tokens.admit(headers))
+        ):
             self._hand_over(data)
             return
         if b"connection" in headers and b"close" in headers[b"connection"].lower():
@@ -174,85 +211,73 @@ class LeanProtocol(asyncio.Protocol):
         if len(data) - body_start == length:
             body = data[body_start:]
             self._parser.feed_data(body)
+            budget.free_bytes -= length
+            self._held_bytes = length
+            self._begun_s = 0.0
             exchange = self._exchange = Exchange(endpoint, self, headers)
             exchange.start(body)
         else:
             self._endpoint, self._missing_bytes = endpoint, length
+            self._begun_s = self._begun_s or time.monotonic()
             self._read_body(endpoint, data[body_start:])
 
     def _read_body(self, endpoint: Endpoint, data: bytes) -> None:
         if len(data) > self._missing_bytes:
             data, self._unread = data[: self._missing_bytes], data[self._missing_bytes :]
+        budget, held_bytes = self._budget, self._held_bytes + len(data)
+        if len(data) > budget.free_bytes and (full := budget.refusal(held_bytes, self._held_bytes)):
+            self.refuse(full)
+            return
+        budget.free_bytes -= len(data)
+        self._held_bytes = held_bytes
         self._parser.feed_data(data)
         self._chunks.append(data)
         self._missing_bytes -= len(data)
-        self._active_s = time.monotonic()
         if not self._missing_bytes:
             # Writable, so that an array can be a view of it.
             body = bytearray().join(self._chunks)
-            self._endpoint, self._chunks = None, []
+            self._endpoint, self._chunks, self._begun_s = None, [], 0.0
             exchange = self._exchange = Exchange(endpoint, self, self._headers)
             exchange.start(body)
 
     def _take_next(self) -> None:
-        is_busy = self._exchange or self._is_write_paused or self._transport.is_closing()
+        is_busy = self._exchange or self._is_write_paused or self.transport.is_closing()
         if self._unread and not is_busy:
             data, self._unread = self._unread, b""
-            self._transport.resume_reading()
+            self.transport.resume_reading()
             self._read_head(data)
+            if self._exchange is not None and len(self._unread) > _READ_AHEAD_BYTES:
+                self.transport.pause_reading()
 
-    def _hand_over(self, data: bytes) -> None:
+    def _hand_over(self, data: bytes, no_room: CorkserveException | None = None) -> None:
+        """With `no_room`, the connection is over the limit, and stays there for probes alone."""
         self._forget()
-        protocol = _GeneralProtocol(self._routes, self._uvicorn_arguments)
-        protocol.connection_made(self._transport)
-        self._transport.set_protocol(protocol)
+        routes, arguments = self._routes, self._uvicorn_arguments
+        hand_back = functools.partial(_take_back, routes, arguments)
+        lines = routes.by_request_line if no_room is None else {}
+        if no_room is not None:
+            arguments = {**arguments, "app_state": {**arguments["app_state"], REFUSAL: no_room}}
+        protocol = GeneralProtocol(routes.police, lines, hand_back, self._begun_s, arguments)
+        protocol.connection_made(self.transport)
+        self.transport.set_protocol(protocol)
         protocol.data_received(data)
         if self._should_close:
             protocol.shutdown()
 
     def _forget(self) -> None:
         self._server.connections.discard(self)
-        self._idle_timer.cancel()
-        del self._parser  # It points back here.
-
-    def _check_idle(self) -> None:
-        left_s = self._active_s + self._keep_alive_s - time.monotonic()
-        if left_s <= 0 and self._exchange is None:
-            self._transport.close()
-        else:
-            delay_s = max(left_s, 0.001) if left_s > 0 else self._keep_alive_s
-            self._idle_timer = self._loop.call_later(delay_s, self._check_idle)
+        self._budget.free_bytes += self._held_bytes
+        self._held_bytes, self._chunks = 0, []
+        vars(self).pop("_parser", None)  # It points back here.
 
 
-class _GeneralProtocol(HttpToolsProtocol):
-    """Clients often ask about health or metadata on the connection that they then infer on."""
-
-    def __init__(self, routes: LeanRoutes, uvicorn_arguments: dict[str, Any]) -> None:
-        super().__init__(**uvicorn_arguments)
-        self._routes = routes
-        self._uvicorn_arguments = uvicorn_arguments
-        self._is_between_requests = False
-
-    def on_message_begin(self) -> None:
-        self._is_between_requests = False
-        super().on_message_begin()
-
-    def on_message_complete(self) -> None:
-        self._is_between_requests = True
-        super().on_message_complete()
-
-    def data_received(self, data: bytes) -> None:
-        is_idle = self._is_between_requests and self.cycle and self.cycle.response_complete
-        is_plain = is_idle and data[: data.find(b"\n")] in self._routes.by_request_line
-        if not is_plain or self.flow.write_paused:
-            super().data_received(data)
-            return
-        self._unset_keepalive_if_required()
-        self.connections.discard(self)
-        protocol = LeanProtocol(self._routes, **self._uvicorn_arguments)
-        protocol.connection_made(self.transport)
-        self.transport.set_protocol(protocol)
-        protocol.data_received(data)
+def _take_back(
+    routes: LeanRoutes, uvicorn_arguments: dict[str, Any], transport: asyncio.Transport, data: bytes
+) -> None:
+    protocol = LeanProtocol(routes, **uvicorn_arguments)
+    protocol._take(transport)
+    transport.set_protocol(protocol)
+    protocol.data_received(data)
 
 
 def _lines(headers: Any) -> bytes:

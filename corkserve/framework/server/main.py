@@ -17,6 +17,8 @@ from corkserve.configuration.settings import SslSettings
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.application import Application
 from corkserve.framework.server.app import ApiServer
+from corkserve.framework.server.connections import Police
+from corkserve.framework.server.draining import Drain, SupervisedServer
 from corkserve.framework.server.lean import LeanProtocol, LeanRoutes
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.processes.child import Control
@@ -27,11 +29,13 @@ def run_api_server(
 ) -> None:
     api = ApiServer(application, index, deployment)
     settings = deployment.settings.server
-    lean_routes = LeanRoutes(settings.max_request_bytes)
+    police = Police(settings, api.budget)
+    lean_routes = LeanRoutes(api.budget, police, api.tokens)
     api.watch_plain_endpoints(lean_routes.add)
     protocol: Any = functools.partial(LeanProtocol, lean_routes)
+    drain = Drain(api.asgi, api.traffic, api.pools.values(), lean_routes.by_request_line.clear)
     config = uvicorn.Config(
-        api.asgi,
+        drain.asgi,
         interface="asgi3",
         http=protocol,
         ws="auto" if application.mounts else "none",
@@ -43,7 +47,6 @@ def run_api_server(
         headers=[("server", f"corkserve/{quote(application.name or application.entry.name)}")],
         backlog=settings.backlog,
         timeout_keep_alive=math.ceil(settings.keep_alive_s),
-        timeout_graceful_shutdown=math.ceil(settings.graceful_shutdown_s),
         **_tls_arguments(settings.ssl),
     )
     try:
@@ -52,19 +55,27 @@ def run_api_server(
         raise ConfigurationError(
             f"TLS cannot be set up: {error}. Check ssl.certfile, ssl.keyfile and its password."
         ) from None
-    uvloop.run(_serve(api, uvicorn.Server(config), control))
+    uvloop.run(
+        _serve(api, SupervisedServer(config, drain, settings.graceful_shutdown_s), police, control)
+    )
 
 
-async def _serve(api: ApiServer, server: uvicorn.Server, control: Control) -> None:
+async def _serve(
+    api: ApiServer, server: SupervisedServer, police: Police, control: Control
+) -> None:
     async def report_ready() -> None:
         for pool in api.pools.values():
             await pool.all_linked.wait()
         gc.freeze()  # A full collection over everything imported would stall every request.
-        control.ready(on_stop=lambda: setattr(server, "should_exit", True))
+        control.ready(server.stop)
 
+    police.open = server.server_state.connections
+    patrol = asyncio.create_task(police.patrol())
+    control.on_stop = server.stop  # It takes requests while the models load.
     reporting = asyncio.create_task(report_ready())
     await server.serve([control.listener()])
     reporting.cancel()
+    patrol.cancel()
 
 
 def _tls_arguments(settings: SslSettings) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from typing import Any
 from corkserve.exceptions import InvalidArgument
 from corkserve.framework.codecs.base import Body, Headers, Response
 from corkserve.framework.codecs.errors import error_response, shorten
+from corkserve.framework.codecs.limits import configured_limits
+from corkserve.framework.codecs.values import check_nesting
 from corkserve.framework.v2.messages import InferRequest, Input
 from corkserve.framework.v2.model import Model, TensorSpec
 from corkserve.framework.v2.reading import read_binary_tensor, read_json_tensor, read_request
@@ -92,6 +94,9 @@ class InferCodec:
                 return InferRequest([], parameters={"binary_data_output": True}), rest
         try:
             request = read_request(text)
+            # Only here is any JSON kept as it came. Most clients send this one key or none.
+            if (given := request.parameters) and len(given) > ("binary_data_output" in given):
+                check_nesting([given], configured_limits().max_nesting)
         except ValueError as error:
             raise InvalidArgument(f"The body is not an inference request: {error}.") from None
         if rest and not request.inputs:

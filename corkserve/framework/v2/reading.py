@@ -14,6 +14,8 @@ from typing import Any
 import msgspec
 
 from corkserve.framework.codecs.base import Body
+from corkserve.framework.codecs.limits import configured_limits
+from corkserve.framework.codecs.values import too_deep
 from corkserve.framework.v2.messages import InferRequest, Input
 from corkserve.framework.v2.tensor import CODES, DATATYPES, ITEM_BYTES, Tensor, flatten
 
@@ -40,7 +42,9 @@ def read_request(text: Body | memoryview) -> InferRequest:
             if b"NaN" in text or b"Infinity" in text:
                 text = _CONSTANT.sub(lambda m: b'"%b"' % m[1] if m[1] else m[0], text)
             return _decode_request(text)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep(configured_limits().max_nesting) from None
+    except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
 
 

@@ -90,8 +90,8 @@ def test_bad_msgpack(body):
 def test_the_nesting_limit_is_configurable():
     codec = codec_for(limits=BodyLimits(max_nesting=3))
     assert decode(codec, {"x": [[1]]}) == decode(codec, write_msgpack({"x": [[1]]}), MSGPACK)
-    assert "max_nesting (3)" in refusal(codec, {"x": [[[1]]]})
-    assert "max_nesting (3)" in refusal(codec, write_msgpack({"x": [[[1]]]}), MSGPACK)
+    assert "max_json_nesting (3)" in refusal(codec, {"x": [[[1]]]})
+    assert "max_json_nesting (3)" in refusal(codec, write_msgpack({"x": [[[1]]]}), MSGPACK)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from corkserve.framework.codecs.base import Response
 from corkserve.framework.codecs.errors import shorten, validation_details
 from corkserve.framework.codecs.limits import BodyLimits
 from corkserve.framework.codecs.uploads import Upload
-from corkserve.framework.codecs.values import check_nesting, to_plain
+from corkserve.framework.codecs.values import check_nesting, to_plain, too_deep
 
 _INVALID_JSON = "Invalid JSON input received"
 
@@ -143,7 +143,7 @@ def read_json(body: Upload, limits: BodyLimits) -> Any:
         if data.count(b"[") + data.count(b"{") > limits.max_nesting:
             check_nesting(value, limits.max_nesting)
     except RecursionError:
-        raise ValueError(f"{_INVALID_JSON}: it is nested deeper than max_nesting") from None
+        raise ValueError(f"{_INVALID_JSON}: {too_deep(limits.max_nesting)}") from None
     except ValueError as error:
         raise ValueError(f"{_INVALID_JSON}: {error}") from None
     return value

@@ -1,0 +1,210 @@
+"""Keeps slow and idle clients from using up an API server's descriptors and memory.
+
+Requests set no timers. Each connection notes when it began to wait for its client, and one sweep
+over all of them ends those that have waited too long.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import resource
+import time
+from http import HTTPStatus
+from typing import Any, NamedTuple, Protocol
+
+from corkserve.configuration.settings import ServerSettings
+from corkserve.exceptions import CorkserveException, Overloaded
+from corkserve.framework.codecs.errors import error_response
+from corkserve.framework.server.budget import BodyBudget
+from corkserve.observability.logs import log
+
+_WANTED_FILES = 65_536
+_RESERVED_FILES = 256  # For links, metrics and imports, and for the spare connections.
+_SPARE_CONNECTIONS = 64  # Let in past the limit, to be answered if they are probes.
+_LINGER_S = 2.0
+# To make room, a connection is closed only once it has waited this long for its client.
+_IDLE_GRACE_S = 0.25
+_RECEIVING_GRACE_S = 2.0
+_RESCAN_S = 0.05
+
+
+class Wait(NamedTuple):
+    """A connection's wait for its client. The idle sort first, and the longest first."""
+
+    is_receiving: bool  # A request has begun.
+    since_s: float
+
+
+class Policed(Protocol):
+    transport: asyncio.Transport
+
+    def waiting(self) -> Wait | None:
+        """None while it is the server's turn."""
+
+    def refuse(self, error: CorkserveException) -> None:
+        """Drop the request that is arriving, answer it if that is still possible, and close."""
+
+
+class Police:
+    def __init__(self, settings: ServerSettings, budget: BodyBudget) -> None:
+        self.open: set[Any] = set()  # uvicorn's connections, WebSockets included.
+        self.max_header_bytes = settings.limits.header_bytes
+        self._limits = limits = settings.limits
+        self._keep_alive_s = settings.keep_alive_s
+        self._budget = budget
+        self._period_s = max(min(4, limits.receive_s, limits.send_s, self._keep_alive_s) / 4, 0.01)
+        self._max_connections = _allow_connections(limits.connections)
+        self._scanned_s = -math.inf
+        # Of replies that are not being read: how many bytes were left, and since when.
+        self._unread: dict[asyncio.Transport, tuple[int, float]] = {}
+        self._unread_bytes = 0
+
+    async def patrol(self) -> None:
+        while True:
+            await asyncio.sleep(self._period_s)
+            now_s = time.monotonic()
+            self._end_slow_readers(now_s)
+            self._end_slow_senders(now_s)
+
+    def was_read(self, transport: asyncio.Transport) -> None:
+        """A stream refills its buffer, so the buffer's size alone would not show this."""
+        self._unread.pop(transport, None)
+
+    def admit(self, newcomer: Policed) -> Overloaded | None:
+        """Make room for a connection that is among `open`. Failing that, the error for it."""
+        if len(self.open) <= self._max_connections:
+            return None
+        error = Overloaded(
+            f"The server has as many connections as api_server.max_connections allows, "
+            f"{self._max_connections}. Try again, or raise that limit.",
+            reason="max_connections",
+        )
+        if (now_s := time.monotonic()) - self._scanned_s > _RESCAN_S:
+            self._make_room(now_s, error)
+        if len(self.open) > self._max_connections + _SPARE_CONNECTIONS:
+            self._evict(newcomer, error)
+        elif len(self.open) <= self._max_connections:
+            return None
+        return error
+
+    def turn_away(self, transport: asyncio.Transport, error: CorkserveException) -> None:
+        """Answer on a connection that its protocol has let go of, and close it."""
+        if not transport.is_closing():
+            status, content_type, body, others = error_response(error)
+            lines = [b"HTTP/1.1 %d %b" % (status, HTTPStatus(status).phrase.encode())]
+            lines += [b"content-type: " + content_type, b"content-length: %d" % len(body)]
+            lines += [*map(b": ".join, others), b"connection: close", b"", bytes(body)]
+            _Leaving(transport, self.open)
+            transport.write(b"\r\n".join(lines))
+            if transport.can_write_eof():
+                transport.write_eof()
+
+    def header_error(self) -> CorkserveException:
+        return _Refusal(
+            f"The request line and headers are larger than api_server.max_header_size, "
+            f"{self.max_header_bytes} bytes. Send fewer, or raise that limit.",
+            error_code=431,
+        )
+
+    def _waits(self) -> list[tuple[Wait, Policed]]:
+        policed = [each for each in self.open if hasattr(each, "waiting")]
+        live = (each for each in policed if not each.transport.is_closing())
+        return [(wait, each) for each in live if (wait := each.waiting())]
+
+    def _make_room(self, now_s: float, error: Overloaded) -> None:
+        """Closes a few more than it must, so that a flood does not cost a scan a connection."""
+        waits = [
+            (wait, connection)
+            for wait, connection in self._waits()
+            if now_s - wait.since_s > (_RECEIVING_GRACE_S if wait.is_receiving else _IDLE_GRACE_S)
+            and not connection.transport.get_write_buffer_size()
+        ]
+        waits.sort(key=lambda pair: pair[0])
+        wanted = len(self.open) - self._max_connections + self._max_connections // 32
+        for wait, connection in waits[:wanted]:
+            self._evict(connection, error if wait.is_receiving else None)
+        if len(waits) < wanted:
+            self._scanned_s = now_s
+
+    def _evict(self, connection: Policed, error: Overloaded | None) -> None:
+        transport = connection.transport
+        if error is not None:
+            connection.refuse(error)
+        self.open.discard(transport.get_protocol())
+        transport.abort()
+
+    def _end_slow_senders(self, now_s: float) -> None:
+        receive_s = self._limits.receive_s
+        for wait, connection in self._waits():
+            if wait.is_receiving and now_s - wait.since_s > receive_s:
+                text = (
+                    f"The request took longer to arrive than api_server.timeout_receive, "
+                    f"{receive_s:g} s. Send it faster, or raise that limit."
+                )
+                connection.refuse(_Refusal(text, error_code=408))
+            elif not wait.is_receiving and now_s - wait.since_s > self._keep_alive_s:
+                connection.transport.close()
+
+    def _end_slow_readers(self, now_s: float) -> None:
+        before, self._unread, ended = self._unread, {}, 0
+        for transport in [each.transport for each in self.open]:
+            if size_bytes := transport.get_write_buffer_size():
+                last_bytes, since_s = before.get(transport, (math.inf, now_s))
+                since_s = now_s if size_bytes < last_bytes else since_s
+                if now_s - since_s > self._limits.send_s:
+                    transport.abort()
+                    ended += 1
+                else:
+                    self._unread[transport] = size_bytes, since_s
+        if ended:
+            text = "Closed %d connections whose replies lay unread for api_server.timeout_send."
+            log.warning(text, ended)
+        unread_bytes = sum(size_bytes for size_bytes, _ in self._unread.values())
+        self._budget.free_bytes += self._unread_bytes - unread_bytes
+        self._unread_bytes = unread_bytes
+
+
+class _Refusal(CorkserveException):
+    is_public = True
+
+
+class _Leaving(asyncio.Protocol):
+    """Discards input for a moment. Closing on unread bytes resets, which can lose the reply."""
+
+    def __init__(self, transport: asyncio.Transport, connections: set[Any]) -> None:
+        self.transport = transport
+        self._connections = connections
+        self._timer = asyncio.get_running_loop().call_later(_LINGER_S, transport.close)
+        connections.add(self)
+        transport.set_protocol(self)
+        transport.resume_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self._connections.discard(self)
+
+    def waiting(self) -> Wait:
+        return Wait(False, time.monotonic() - 2 * _IDLE_GRACE_S)
+
+    def shutdown(self) -> None:
+        self.transport.close()
+
+
+def _allow_connections(wanted: int | None) -> int:
+    """Raise the soft limit on open files, which is often 1024. Returns how many fit in it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = _WANTED_FILES if wanted is None else wanted + _RESERVED_FILES
+    if soft == resource.RLIM_INFINITY:
+        soft = files
+    elif soft < files:
+        files = files if hard == resource.RLIM_INFINITY else min(files, hard)
+        with contextlib.suppress(OSError, ValueError):  # macOS has a lower cap than it reports.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+            soft = files
+    fitting = soft - min(_RESERVED_FILES, soft // 2)
+    if wanted is not None and wanted > fitting:
+        text = "api_server.max_connections is %d, but the limit on open files has room for %d."
+        log.warning(text, wanted, fitting)
+    return min(fitting, wanted or fitting)
