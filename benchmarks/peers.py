@@ -22,6 +22,8 @@ _TEST_SERVICES = ["fastapi", "pandas", "pillow", "scikit-learn", "onnx", "onnxru
 # The first requirement of each is the server itself.
 REQUIREMENTS = {
     "corkserve": [f"--editable={ROOT}"],
+    "corkserve-otlp": [f"--editable={ROOT}[otlp]"],
+    "corkserve-triton": [f"--editable={ROOT}[triton,onnx]"],
     "bentoml": ["bentoml==1.4.40", *_FAST_UVICORN, *_TEST_SERVICES],
     "mosec": ["mosec==0.9.8", "numpy", "msgspec"],
     "litserve": ["litserve==0.2.19", "numpy", *_FAST_UVICORN],
@@ -56,7 +58,7 @@ def _install(name: str) -> Path:
     python = HOME / name / "bin" / "python"
     stamp = HOME / name / "installed.txt"
     wanted = "\n".join(REQUIREMENTS[name])
-    if name == "corkserve":
+    if name.startswith("corkserve"):
         wanted += (ROOT / "pyproject.toml").read_text()
     HOME.mkdir(exist_ok=True)
     with open(HOME / f"{name}.lock", "w") as lock:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks import peers, wire
+from benchmarks import collector, peers, wire
 from corkserve.tuning import load
 
 APPS = Path(__file__).with_name("apps")
@@ -45,12 +45,24 @@ class Setup:
     model: str
     settings: Settings = field(default_factory=dict, hash=False)
 
+    @property
+    def protocol(self) -> str:
+        """The server whose requests it takes. With `repository`, corkserve takes Triton's."""
+        return "triton" if self.settings.get("repository") else self.server
+
+    @property
+    def python(self) -> Path:
+        if "sample_rate" in self.settings:
+            return peers.python_of("corkserve-otlp")
+        has_extras = self.server != self.protocol
+        return peers.python_of("corkserve-triton" if has_extras else self.server)
+
     def environment(self, ports: tuple[int, int]) -> dict[str, str]:
         settings = {"server": self.server, "model": self.model, "ports": ports, **self.settings}
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("BENTOML_", "CORKSERVE_", "MOSEC_", "PYTHONPATH"))
+            if not name.startswith(("BENTOML_", "CORKSERVE_", "MOSEC_", "OTEL_", "PYTHONPATH"))
         }
         own = {
             "BENCHMARK_SETTINGS": json.dumps(settings),
@@ -61,9 +73,16 @@ class Setup:
         }
         if self.settings.get("batching") is False:
             own["BENTOML_CONFIG_OPTIONS"] = "runners.batching.enabled=false"
+        if self.settings.get("metrics") is False:
+            own["BENTOML_CONFIG_OPTIONS"] = "services.metrics.enabled=false"
+        if rate := self.settings.get("sample_rate"):
+            own["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = collector.running().url
+            own["BENTOML_CONFIG_OPTIONS"] = f"tracing.sample_rate={rate}"
         return inherited | own
 
     def arguments(self, port: int) -> list[str]:
+        if self.protocol == "triton":
+            return [str(APPS / "repository_app.py")]
         if self.server in ("corkserve", "bentoml"):
             target = "decorated_app:" + ("Pipeline" if self.model == "pipeline" else "Model")
             address = ["--host", "127.0.0.1", "--port", str(port)]
@@ -85,7 +104,7 @@ class Server:
 
     def start(self) -> float:
         """Returns the seconds from launch to the first answer."""
-        python = peers.python_of(self.setup.server)
+        python = self.setup.python
         ports = _free_ports()
         self.port = ports[0]
         self.address = load.Address("127.0.0.1", self.port)
@@ -124,17 +143,17 @@ class Server:
         raise RuntimeError(f"{self.setup} does not answer. Its log ends:\n{log[-4000:]}")
 
     def probe(self) -> bytes:
-        is_tensor = self.setup.model == "tensor"
+        is_tensor = self.setup.model in ("tensor", "resnet")
         return self.request(np.zeros(IMAGE_SHAPE, np.float32) if is_tensor else "hello")
 
     def request(self, row: wire.Input) -> bytes:
-        return wire.encode(self.setup.server, row).to_bytes(self.address)
+        return wire.encode(self.setup.protocol, row).to_bytes(self.address)
 
     def answer(self, call: load.Call) -> Any:
         """What a call was told, or None if it was refused, failed or got no reply."""
         if call.status != 200:
             return None
-        return wire.decode(self.setup.server, self.setup.model, call.body)
+        return wire.decode(self.setup.protocol, self.setup.model, call.body)
 
     def memory_mb(self) -> float:
         """The proportional set size of all its processes."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.servers import NAMES
 from benchmarks.stored import PEERS, Results
+from benchmarks.suites import triton
 from benchmarks.suites.accel import CALLERS, LOADS
 from benchmarks.targets import TARGETS
 
@@ -21,6 +22,8 @@ class _Line(NamedTuple):
 _LINES = {
     "overhead": [
         _Line("echo, 64 connections, requests/s", "echo_64", "per_s"),
+        _Line("the same with metrics, and 1% traced", "observed", "per_s"),
+        _Line("the same with neither", "observed", "per_s", " unobserved"),
         _Line("echo, 1 connection, median ms", "echo_1", "median_ms"),
         _Line("the same with batching off", "echo_1", "median_ms", " unbatched"),
         _Line("tensor, 16 connections, requests/s", "tensor", "per_s"),
@@ -67,6 +70,19 @@ _LINES = {
     "pipeline": [
         _Line("requests/s", "pipeline", "per_s"),
         _Line("median ms", "pipeline", "median_ms"),
+    ],
+    "triton": [
+        *(
+            _Line(f"{model}, {how}, {n} callers, {unit}", f"guide_{model}", f"{figure}_{n}", who)
+            for model in ("accel", "resnet")
+            for how, who in (("no scheduler", " unbatched"), ("`dynamic_batching { }`", ""))
+            for n in triton.CALLERS
+            for unit, figure in (("inferences/s", "per_s"), ("p95 ms", "p95_ms"))
+        ),
+        _Line("echo, 64 connections, requests/s", "v2_echo", "per_s"),
+        _Line("the same with a delay of 2 ms", "v2_echo", "per_s", " tuned"),
+        _Line("tensor, 16 connections, requests/s", "v2_tensor", "per_s"),
+        _Line("the same with `max_batch_size: 4`", "v2_tensor", "per_s", " tuned"),
     ],
 }
 _BASELINES = {"eager": "Eager", "aimd": "AIMD", "fixed": "Fixed"}
@@ -135,7 +151,7 @@ def settings(suites: Iterable[Results]) -> str:
         ]
         for results in suites
         for name, row in results.rows.items()
-        if name != "start" and row.keys() & PEERS
+        if name not in ("start", "v2_echo", "v2_tensor") and row.keys() & PEERS
     ]
     return markdown(["", *(NAMES[peer] for peer in PEERS)], lines, align="---")
 

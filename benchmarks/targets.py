@@ -12,6 +12,7 @@ _RELATIONS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": ope
 _OTHERS = NAMES | {
     "best": "the best peer",
     "corkserve unbatched": "corkserve with batching off",
+    "corkserve unobserved": "corkserve with both off",
     "no server": "the model alone, unbatched",
     "bentoml untuned": "BentoML at the same settings",
 }
@@ -79,6 +80,28 @@ def _overloaded(share: float) -> list[Target]:
     ]
 
 
+def _guide(title: str, figure: str, must: str) -> Target:
+    def ratio(results: Results) -> float:
+        unbatched = results.median("guide_accel", f"{figure}_2", "corkserve unbatched")
+        return results.median("guide_accel", f"{figure}_8") / unbatched
+
+    title = f"Triton repository on accel, {title} of 8 callers batched, against 2 unbatched"
+    return Target(title, ratio, "x", must)
+
+
+def _against_triton(model: str, must: str) -> Target:
+    def worse_ratio(results: Results) -> float:
+        row = f"v2_{model}"
+        return min(
+            results.median(row, "per_s", f"corkserve{variant}")
+            / results.median(row, "per_s", f"triton{variant}")
+            for variant in ("", " tuned")
+        )
+
+    title = f"{model} through v2, throughput against Triton, in the worse of two repositories"
+    return Target(title, worse_ratio, "x", must)
+
+
 def _worst_growth(results: Results) -> float:
     """The most that any of the dispatcher's costs grows from the shortest queue to the longest."""
     rows = sorted(results.stored["rows"], key=lambda row: row["queued"])
@@ -98,6 +121,10 @@ TARGETS = {
         _against("echo, 64 connections, throughput", "echo_64", "per_s", "bentoml", "≥ 15"),
         _against("echo, 64 connections, throughput", "echo_64", "per_s", "mosec", "≥ 0.8", "> 1"),
         _against("echo, 1 connection, latency", "echo_1", "median_ms", "best", "≤ 0.5", "≤ 0.333"),
+        _against(
+            "echo with metrics and 1% of requests traced, throughput",
+            *("observed", "per_s", "corkserve unobserved", "≥ 0.9"),
+        ),
         _against("tensor, throughput", "tensor", "per_s", "bentoml", "≥ 15"),
         _against("tensor, throughput", "tensor", "per_s", "mosec", "≥ 0.8", "> 1"),
         _against("start to first answer", "start", "start_s", "bentoml", "< 1", "≤ 0.5"),
@@ -132,6 +159,12 @@ TARGETS = {
         _against("text, throughput", "text", "per_s", "bentoml untuned", "≥ 3.5"),
     ],
     "pipeline": [_against("pipeline, throughput", "pipeline", "per_s", "bentoml", "≥ 10")],
+    "triton": [
+        _guide("throughput", "per_s", "> 3.7"),
+        _guide("p95", "p95_ms", "≤ 1"),
+        _against_triton("echo", "≥ 5"),
+        _against_triton("tensor", "≥ 1"),
+    ],
     "simulated": [
         Target(
             "simulator, goodput in the worst scenario, against its best baseline",

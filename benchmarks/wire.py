@@ -34,7 +34,7 @@ def encode(server: str, row: Input) -> Payload:
 
 def decode(server: str, model: str, body: bytes) -> Any:
     """The one answer in a reply: a string, or a list of numbers."""
-    is_text = model not in ("tensor", "text")
+    is_text = model not in ("tensor", "text", "resnet")
     if server == "mosec":
         return body.decode() if is_text else np.frombuffer(body, np.float32).tolist()
     reply = json.loads(body)

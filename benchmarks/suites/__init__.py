@@ -1,10 +1,11 @@
 """The rows of each suite that runs on real servers."""
 
-from benchmarks.suites import accel, overhead, text
+from benchmarks.suites import accel, overhead, text, triton
 
 SUITES = {
     "overhead": overhead.ROWS,
     "accel": accel.ROWS,
     "text": text.ROWS,
     "pipeline": [overhead.PIPELINE],
+    "triton": triton.ROWS,
 }

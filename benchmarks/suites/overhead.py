@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from benchmarks import wire, wrk
+from benchmarks import collector, wire, wrk
 from benchmarks.rows import Extra, Figures, Row, Trial, WrongAnswer
 from benchmarks.servers import IMAGE_SHAPE, Server, Settings
 from corkserve.tuning import load
@@ -39,7 +39,7 @@ def _samples(server: str, is_tensor: bool) -> list[tuple[load.Payload, object]]:
 
 def _check(server: Server, callers: int) -> load.Payload:
     """wrk reads only statuses, so first check answers, at the same concurrency."""
-    samples = _samples(server.setup.server, server.setup.model == "tensor")
+    samples = _samples(server.setup.protocol, server.setup.model == "tensor")
     requests = [request.to_bytes(server.address) for request, _ in samples]
     calls = load.closed_loop(server.address, requests, callers=callers)
     for call, (_, expected) in zip(calls, samples, strict=True):
@@ -48,11 +48,19 @@ def _check(server: Server, callers: int) -> load.Payload:
     return samples[0][0]
 
 
-def _under_wrk(trial: Trial, *, connections: int, seconds: int) -> Figures:
+def under_wrk(trial: Trial, *, connections: int, seconds: int) -> Figures:
     with trial.fleet.awake(trial.setup) as server:
         request = _check(server, connections)
         seconds = 1 if trial.brief else seconds
         return wrk.run(server.port, request, connections=connections, seconds=seconds)
+
+
+def _observed(trial: Trial) -> Figures:
+    before = collector.running().received_bytes
+    figures = under_wrk(trial, connections=64, seconds=3)
+    if "sample_rate" in trial.setup.settings and collector.running().received_bytes == before:
+        raise WrongAnswer(f"{trial.setup} sent no spans.")
+    return figures
 
 
 def _start(trial: Trial) -> Figures:
@@ -75,7 +83,7 @@ ROWS = [
     Row(
         "echo_1",
         "echo",
-        functools.partial(_under_wrk, connections=1, seconds=1),
+        functools.partial(under_wrk, connections=1, seconds=1),
         lambda figures: 1 / figures["median_ms"],
         _CANDIDATES,
         extras=[Extra("mosec unbatched", "mosec", {"max_batch_size": 1})],
@@ -83,14 +91,24 @@ ROWS = [
     Row(
         "echo_64",
         "echo",
-        functools.partial(_under_wrk, connections=64, seconds=2),
+        functools.partial(under_wrk, connections=64, seconds=2),
         _rate,
         _CANDIDATES,
     ),
     Row(
+        "observed",
+        "echo",
+        _observed,
+        _rate,
+        {},
+        corkserve={"sample_rate": 0.01},
+        extras=[Extra("corkserve unobserved", "corkserve", {"metrics": False})],
+        repeats=9,  # The difference is small beside the noise of one run.
+    ),
+    Row(
         "tensor",
         "tensor",
-        functools.partial(_under_wrk, connections=16, seconds=2),
+        functools.partial(under_wrk, connections=16, seconds=2),
         _rate,
         _TENSOR_CANDIDATES,
     ),
@@ -107,7 +125,7 @@ ROWS = [
 PIPELINE = Row(
     "pipeline",
     "pipeline",
-    functools.partial(_under_wrk, connections=64, seconds=3),
+    functools.partial(under_wrk, connections=64, seconds=3),
     _rate,
     # By default BentoML reconnects after 100 calls, and fails those that are in flight.
     {"bentoml": [{"runner_connection": {"max_requests": 10**9}}]},
