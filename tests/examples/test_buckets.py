@@ -10,7 +10,7 @@ def test_any_row_count_is_served_by_a_model_that_takes_three_shapes():
     bodies = [{"features": random.normal(size=(rows, 16)).tolist()} for rows in ROWS]
     with serve_example("buckets") as server:
         alone, batched = alone_and_batched(server, "/score", bodies)
-        assert server.metric("bentoml_service_adaptive_batch_size_sum") == 2 * sum(ROWS)
+        server.wait_for_metric("bentoml_service_adaptive_batch_size_sum", 2 * sum(ROWS))
         assert server.metric("corkserve_padded_rows_total") > 0
         assert "Traceback" not in server.log
     assert [np.shape(answer) for answer in batched] == [(rows, 3) for rows in ROWS]

@@ -15,7 +15,6 @@ from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import CorkserveException, InvalidArgument
 from corkserve.framework.codecs.base import Body, Codec, Headers, ReadCall, Response, ResultEncoder
 from corkserve.framework.server.access_log import AccessLog
-from corkserve.framework.server.compression import decompress
 from corkserve.framework.server.telemetry import Sampler, Telemetry, Watch
 from corkserve.observability.logs import log
 from corkserve.observability.meters import CLIENT_LEFT, RequestMeter
@@ -45,7 +44,6 @@ class Traffic:
     ) -> None:
         self.telemetry = telemetry
         self.timeout_s = settings.traffic.timeout_s
-        self.max_request_bytes = settings.max_request_bytes
         limit = settings.traffic.max_concurrency
         self.max_in_flight = math.inf if limit is None else math.ceil(limit / settings.workers)
         self.in_flight = 0
@@ -135,9 +133,6 @@ class Exchange(Call):
                 raise CorkserveException(text, error_code=429)
             if is_special:
                 self._read_urgency()
-            if b"content-encoding" in headers:
-                encoding = headers[b"content-encoding"]
-                body = decompress(body, encoding, endpoint.traffic.max_request_bytes)
             if endpoint.read_call is None:
                 arguments = endpoint.codec.decode(body, headers)
             else:

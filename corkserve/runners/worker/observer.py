@@ -49,7 +49,7 @@ class Observer:
         first = pieces[0][0]
         rows, padded_rows = (batch.rows, batch.padded_rows) if batch else (first.rows, first.rows)
         if batches is not None and batch is not None and not first.is_empty:
-            requests = len({job for job, _, _ in pieces}) if rows > len(pieces) > 1 else len(pieces)
+            requests = len({job for job, _, _ in pieces}) if rows > 1 else 1
             batches.rows[bisect_left(batches.bounds, rows)] += 1
             batches.rows[-1] += rows
             batches.requests[bisect_left(batches.bounds, requests)] += 1

@@ -1,34 +1,22 @@
 """Uses the page as a person does. Needs chromium and chromedriver on PATH."""
 
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from tests.support.browser import chromium
 from tests.support.serving import PATIENCE_S, serve
 
 pytestmark = pytest.mark.full
-QUIET = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
-QUIET += " --disable-background-networking --disable-component-update"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    from selenium import webdriver
-
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("install chromium and chromium-driver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in QUIET.split() + ["--no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(flag)
-    service = webdriver.ChromeService(shutil.which("chromedriver"))
     with (
         serve("service.py", Path(__file__).parents[1] / "clients" / "service") as server,
-        webdriver.Chrome(options, service) as driver,
+        chromium() as driver,
     ):
         driver.implicitly_wait(PATIENCE_S)
         driver.get(server.url)
