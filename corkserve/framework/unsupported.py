@@ -14,6 +14,7 @@ _ADVICE = {
     ),
     "it needs BentoCloud": ("BentoCloudClient", "api_token", "cloud", "deployment"),
     "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
+    "use corkserve.SyncHTTPClient or AsyncHTTPClient": ("client",),
     "read environment variables instead": ("use_arguments",),
     "run `corkserve serve`, or use to_asgi() in tests": ("serve",),
     "mount the Gradio app with asgi_app": ("gradio",),

@@ -32,6 +32,7 @@ class RowLayout:
     lengths_parameter: str | None = None  # Is given each row's true length.
     # The answer to a request of no rows, for a model that cannot take one.
     empty_result: Callable[[], Any] | None = None
+    returns_list: bool = False  # So a tuple that it returns holds rows, not columns.
 
 
 @dataclass(frozen=True)

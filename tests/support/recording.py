@@ -47,7 +47,7 @@ class Recorded:
 
 
 @contextlib.contextmanager
-def recorded(model=lambda rows: rows, settings=None, **options):
+def recorded(model=lambda rows: rows, settings=None, members=None, **options):
     """`model` takes `rows` first. `options` are those of `@api`, and `settings` of `@service`."""
     record = Recorded()
 
@@ -58,6 +58,7 @@ def recorded(model=lambda rows: rows, settings=None, **options):
     run.__signature__ = _as_method(model)
     run.__annotations__ = model.__annotations__
     members = {
+        **(members or {}),
         "run": corkserve.api(batchable=True, **options)(run),
         "block": corkserve.api(lambda _: record.block()),
     }

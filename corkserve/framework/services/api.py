@@ -59,7 +59,8 @@ def api(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
     label = function.__qualname__.rpartition("<locals>.")[2]
     if function.__name__.startswith("__"):
         raise ValueError(f"{label} cannot be an API: its name starts with two underscores.")
-    if not inspect.signature(function).parameters:
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or (first.name != "self" and first.annotation is not first.empty):
         raise ConfigurationError(f"{label} has @api, so it needs `self` as its first parameter.")
     given = {key: value for key, value in options.items() if value is not None}
     _check(label, options, given)

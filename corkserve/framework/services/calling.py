@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from corkserve.framework.services.method import ApiMethod, Arguments
+from corkserve.observability.logs import log
 from corkserve.runners.worker.run import current_run
 from corkserve.runners.worker.worker import current_worker
 
@@ -147,7 +148,21 @@ def _own_channel(method: ApiMethod, instance: Any, is_async: bool) -> Channel | 
         return None
     is_overridden = inspect.getattr_static(type(instance), method.name, None) is not method
     is_recursive = run is not None and run.lane.method.name == method.name
-    return None if is_overridden or is_recursive else worker.downstream(worker.runner.name)
+    if is_overridden or is_recursive:
+        return None
+    if not is_async and _is_on_event_loop():
+        _warn_of_blocking(method.label, method.name)
+    return worker.downstream(worker.runner.name)
+
+
+@functools.cache  # Once for each method.
+def _warn_of_blocking(label: str, name: str) -> None:
+    log.warning(
+        "%s was called from async code, and holds up every async method while it waits for its "
+        "turn. Use `await self.to_async.%s(...)`.",
+        label,
+        name,
+    )
 
 
 def _is_on_event_loop() -> bool:

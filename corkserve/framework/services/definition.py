@@ -98,7 +98,7 @@ class ServiceDefinition(WebParts):
             routes,
             self._description,
             hooks,
-            notices,
+            [*notices, *(n for each in services for m in each.apis.values() for n in m.notices())],
             mounts=self.mounts,
             middleware=self.middleware,
             variables={each.name: each._variables for each in services},
@@ -174,6 +174,12 @@ class ServiceDefinition(WebParts):
         members: dict[str, Any] = {}
         for base in reversed(self.inner.__mro__):
             members.update(vars(base))
+        for name, member in members.items():
+            if kind is ApiMethod and _hides_api(member):
+                raise ConfigurationError(
+                    f"{self.name}.{name} has another decorator above @api, which hides it. Put "
+                    "@api on top, and not on a static or class method."
+                )
         return {name: member for name, member in members.items() if isinstance(member, kind)}
 
     def _check_constructor(self) -> None:
@@ -186,6 +192,14 @@ class ServiceDefinition(WebParts):
             ) from None
         except ValueError:  # A built-in base class, whose signature cannot be read.
             pass
+
+
+def _hides_api(member: Any) -> bool:
+    while inspect.isfunction(member) or isinstance(member, (staticmethod, classmethod)):
+        member = getattr(member, "__wrapped__", None)
+        if isinstance(member, ApiMethod):
+            return True
+    return False
 
 
 def _make_codec(method: ApiMethod) -> Codec:

@@ -58,6 +58,10 @@ class Dependency:
         timeout_s = float((config.get("traffic") or {}).get("timeout") or _REMOTE_TIMEOUT_S)
         return Remote(self.url, timeout_s * 1.01)  # Time for its own 504 to arrive.
 
+    def __getattr__(self, name: str) -> Any:
+        advice = "" if name.startswith("_") else ": depends() must be assigned in the class's body"
+        raise AttributeError(f"A dependency has {name!r} only through an instance{advice}.")
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
 

@@ -59,12 +59,28 @@ def row_layout(inspection: Inspection, options: RowOptions) -> RowLayout:
         padding,
         inspection.lengths_parameter,
         _empty_result(signature.output),
+        _class_of(signature.output) is list,
     )
+
+
+def unmarked_arrays(inspection: Inspection) -> list[str]:
+    """Options of a batchable method that look as if they were meant to hold rows."""
+    return [
+        each.name
+        for each in inspection.signature.parameters[1:]
+        if not has_role(each.annotation, Role.BATCHED)
+        and any(find_container(kind) in (ARRAYS, TENSORS) for kind in _leaves(each.annotation))
+    ]
 
 
 def _check(what: str, hint: Any, dim: int) -> None:
     for kind in _leaves(hint):
         container = find_container(kind)
+        if container is None and kind.__module__ == "torch":  # Such as torch.LongTensor.
+            raise ConfigurationError(
+                f"No value is ever a torch.{kind.__name__}, as {what} is hinted to be. Use "
+                'torch.Tensor, or Annotated[torch.Tensor, DType("int64")] to fix its dtype.'
+            )
         if container is None:
             raise ConfigurationError(
                 f"In a batchable method, {what} holds one row for each input, so it cannot be or "

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.coercion import Coerce, coercer
 from corkserve.framework.services.inspection import Inspection, default_of, inspect_method
-from corkserve.framework.services.layout import RowOptions, row_layout
+from corkserve.framework.services.layout import RowOptions, row_layout, unmarked_arrays
 from corkserve.framework.signature import EMPTY
 from corkserve.runners.description import MethodDescription, RowLayout
 from corkserve.runners.rows.batcher import Batcher
@@ -42,6 +43,11 @@ class ApiMethod:
         is_async_stream = any(map(inspect.isasyncgenfunction, layers))
         self.is_stream = is_async_stream or any(map(inspect.isgeneratorfunction, layers))
         self.is_async = is_async_stream or any(map(inspect.iscoroutinefunction, layers))
+        # As in BentoML, a plain function streams if it is hinted to return a generator.
+        kind = _hinted_generator(layers[1])
+        self._returns_stream = not self.is_stream and kind is not None
+        if self._returns_stream:
+            self.is_stream, self.is_async = True, self.is_async or kind == "AsyncGenerator"
         self.is_task = False
         self._route = route
         self._specs = input_spec, output_spec
@@ -92,6 +98,18 @@ class ApiMethod:
         )
         return [(name, coerce) for name, coerce in found if coerce is not None]
 
+    def notices(self) -> Iterator[str]:
+        """What is allowed, but is probably a mistake."""
+        if self.batchable:
+            for name in unmarked_arrays(self.inspection):
+                yield (
+                    f"`{name}` of {self.label} is an option: it is never merged or split, and "
+                    "requests share a batch only if it is equal. If it holds one row for each "
+                    "input, annotate it corkserve.Batched."
+                )
+        elif idle := [key for key in self._batching if key in ("max_batch_size", "max_latency_ms")]:
+            yield f"{self.label} is not batchable, so {idle[0]} does nothing. Add batchable=True."
+
     def describe(self, route: str) -> MethodDescription:
         return MethodDescription(
             self.name,
@@ -124,6 +142,8 @@ class ApiMethod:
     def bind(self, instance: Any) -> Callable[..., Any]:
         """The function itself, taking `arguments` by keyword. It adds what callers leave out."""
         function = self.function.__get__(instance)
+        if self._returns_stream:
+            function = (_as_async_generator if self.is_async else _as_generator)(function)
         inspection = self.inspection
         context, lengths = inspection.context_parameter, inspection.lengths_parameter
         if not (context or lengths or inspection.positional_only):
@@ -148,3 +168,31 @@ class ApiMethod:
             return self.arguments((), given or {})
         except TypeError as error:
             raise ConfigurationError(f"warmup does not fit the method: {error}.") from None
+
+
+def _hinted_generator(function: Callable[..., Any]) -> str | None:
+    # By its text, since hints cannot be resolved yet when a method is decorated.
+    hint = str(function.__annotations__.get("return", ""))
+    found = re.match(r"(?:[\w.]+\.)?((?:Async)?Generator)\[", hint)
+    return found[1] if found else None
+
+
+def _as_generator(function: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        yield from function(*args, **kwargs)
+
+    return generate
+
+
+def _as_async_generator(function: Callable[..., Any]) -> Callable[..., Any]:
+    async def generate(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        items = function(*args, **kwargs)
+        items = await items if inspect.isawaitable(items) else items
+        if hasattr(items, "__aiter__"):
+            async for item in items:
+                yield item
+        else:
+            for item in items:
+                yield item
+
+    return generate

@@ -14,17 +14,17 @@ _MOST_PROBLEMS = 20
 
 
 def to_failure(call_id: int, error: BaseException) -> Failure:
+    """Never raises, whatever a user's exception class does: its caller is waiting."""
     pydantic = sys.modules.get("pydantic_core")
     if pydantic is not None and isinstance(error, pydantic.ValidationError):
         # A 400, as in BentoML. Without the values, which may not be the caller's.
         problems = error.errors(include_input=False)[:_MOST_PROBLEMS]
         lines = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in problems)
         error = exceptions.InvalidArgument("; ".join(lines))
-    """Never raises, whatever a user's exception class does: its caller is waiting."""
     if not isinstance(error, CorkserveException):
         return Failure(call_id, 500, "RemoteException", f"{type(error).__name__}: {_text(error)}")
     kind = next(cls for cls in type(error).__mro__ if cls.__module__ == exceptions.__name__)
-    failure = Failure(call_id, _status(error.error_code), kind.__name__, _text(error))
+    failure = Failure(call_id, error_status(error.error_code), kind.__name__, _text(error))
     if isinstance(error, Overloaded):
         failure.reason = _text(error.reason)
         is_number = isinstance(error.retry_after_s, (int, float))
@@ -41,7 +41,8 @@ def to_error(failure: Failure) -> CorkserveException:
     return kind(failure.message, error_code=failure.status)
 
 
-def _status(code: object) -> int:
+def error_status(code: object) -> int:
+    """The nearest status that HTTP has, for whatever a user put in `error_code`."""
     if not isinstance(code, int):
         return 500
     return int(code) if code in _ERROR_STATUSES else 400 if 400 <= code < 500 else 500

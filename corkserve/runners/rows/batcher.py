@@ -17,6 +17,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from corkserve.exceptions import InvalidArgument, RowCountError
+from corkserve.observability.logs import log
 from corkserve.runners.description import RowLayout
 from corkserve.runners.link.payload import fingerprint
 from corkserve.runners.rows import padding
@@ -49,12 +50,17 @@ class _EndOfStream:
 END_OF_STREAM: Any = _EndOfStream()
 
 
+class Miscount(RowCountError):
+    """Raised only here, with types and shapes alone, so every caller of the batch may see it."""
+
+
 class Batcher:
     def __init__(self, name: str, layout: RowLayout, max_rows: float = math.inf) -> None:
         self._max_rows = max_rows  # Of one request.
         self._name = name
         self._layout = layout
         self._dim = layout.input_dim
+        self._suspected: set[str] = set()
         self._length_dim = layout.padding.dim if layout.padding else int(layout.input_dim == 0)
         names = layout.parameters
         is_simple = names and len(names) == 1 and not (self._dim or layout.length or layout.padding)
@@ -117,12 +123,32 @@ class Batcher:
     def cut(self, arguments: Arguments, start: int, stop: int) -> Arguments:
         """Some of a request's rows, with options that the model may change without harm."""
         names = self.batched_names(arguments)
+        if start and len(names) < len(arguments):
+            self._warn_of_unmarked_rows(arguments, names)
         return {
             name: container_of(value).slice(value, start, stop, self._dim)
             if name in names
             else copy.deepcopy(value)
             for name, value in arguments.items()
         }
+
+    def _warn_of_unmarked_rows(self, arguments: Arguments, names: list[str]) -> None:
+        """For a request that is split: an option is not, which is wrong if it holds rows."""
+        rows = count_rows(arguments[names[0]], self._dim)
+        for name in arguments.keys() - names - self._suspected:
+            value = arguments[name]
+            if (isinstance(value, list) or is_array(value)) and _row_count(
+                value, self._dim
+            ) == rows:
+                self._suspected.add(name)
+                log.warning(
+                    "A request to %s was split, and its `%s` has as many rows as `%s`. Each piece "
+                    "gets all of `%s`. If the rows belong together, annotate it corkserve.Batched.",
+                    self._name,
+                    name,
+                    names[0],
+                    name,
+                )
 
     def merge(self, pieces: list[Arguments], padding_rows: int = 0) -> Arguments:
         """The model's arguments for pieces of one group."""
@@ -156,6 +182,11 @@ class Batcher:
         dim = self._layout.output_dim
         try:
             container = container_of(output)
+            if container is NESTED and self._layout.returns_list:
+                # Cut as columns, it would hand each caller a part of every row.
+                if not isinstance(output, tuple):
+                    raise NotRows(f"its hint says list, but it returned a {type(output).__name__}")
+                output, container = list(output), LISTS
             found = container.rows(output, dim)
             if found != batch_rows:
                 shape = f" (shape {tuple(output.shape)})" if is_array(output) else ""
@@ -172,7 +203,7 @@ class Batcher:
             if lengths is not None:
                 shares = self._trim(shares, lengths)
         except NotRows as error:
-            raise RowCountError(
+            raise Miscount(
                 f"{self._name} must return one row for each row that it is given: {error}."
             ) from None
         if _error_among(output) is not None:
@@ -239,6 +270,13 @@ def _holds_rows(value: Any) -> bool:
         found = [part for _, part in parts(value) if part is not None]
         return bool(found) and all(map(_holds_rows, found))
     return container is not None
+
+
+def _row_count(value: Any, dim: int) -> int | None:
+    try:
+        return count_rows(value, dim)
+    except NotRows:
+        return None
 
 
 def _item_lengths(items: list[Any]) -> list[int] | None:

@@ -22,6 +22,7 @@ class Announcer:
         self.is_retried = is_retried
         self._relying: set[Session] = set()  # They take a call with no notice as not started.
         self._suspects: list[Job] = []
+        self.unannounced: Run | None = None
 
     def greet(self, session: Session) -> None:
         """Or a caller whose first calls were still queued could not tell that they had not run."""
@@ -31,16 +32,30 @@ class Announcer:
         """A suspect's start is always told: its caller fails it if it ran under a second death."""
         self._suspects.append(job)
 
-    def announce(self, run: Run) -> None:
+    def announce(self, run: Run, are_calls_waiting: bool) -> None:
+        """A notice clears the calls that are not in it, so it can wait until there are some."""
         if self._suspects:
             self._suspects = [job for job in self._suspects if not job.is_over]
         is_quick = run.batch is not None and 0 < run.batch.predicted_s < _WORTH_A_NOTICE_S
-        if is_quick and self.is_retried and not self._suspects:
-            while self._relying:
-                session = self._relying.pop()
-                session.send(Started(self._method, None))
-                session.flush()
+        may_wait = run.lane.policy.merge and not are_calls_waiting
+        if self._suspects or not self.is_retried or not (is_quick or may_wait):
+            self._name(run)
             return
+        self.unannounced = None if is_quick else run
+        while self._relying:
+            session = self._relying.pop()
+            session.send(Started(self._method, None))
+            session.flush()
+
+    def catch_up(self, job: Job) -> None:
+        """`job` has come while a batch runs that nobody has been told of."""
+        assert self.unannounced is not None
+        self._name(self.unannounced)
+        if job.session not in self._relying:
+            self._tell(job.session, [])
+
+    def _name(self, run: Run) -> None:
+        self.unannounced = None
         ids: dict[Session, list[int]] = {}
         for job, _, _ in run.pieces:
             ids.setdefault(job.session, []).append(job.call.id)

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
 
-from corkserve.exceptions import ConfigurationError, Overloaded
+from corkserve.exceptions import ConfigurationError, DeadlineExceeded, Overloaded
 from corkserve.runners.files import Scratch
 from corkserve.runners.link.messages import Follow, ResponseHead
 from corkserve.runners.pool.call import Call, timed_out
@@ -159,6 +159,8 @@ class DownstreamCall(Call):
         self._end((False, value, None))
 
     def on_error(self, error: BaseException) -> None:
+        if self._run is not None and isinstance(error, (DeadlineExceeded, Overloaded)):
+            self._run.refusals.append(error)
         self._end((False, None, error))
 
     def _start(self, method: str, arguments: dict[str, Any], timeout_s: float) -> None:

@@ -81,9 +81,9 @@ class Lane:
                 self.dispatcher.change_policy(policy)
             self.policy, self._has_warned_late = policy, False
 
-    def backlog_s(self, now_s: float) -> float:
+    def backlog_s(self, now_s: float, due_s: float) -> float:
         assert self.dispatcher is not None
-        return self.dispatcher.backlog_s(now_s)
+        return self.dispatcher.backlog_before_s(now_s, due_s)
 
     def submit(self, job: Job, now_s: float) -> None:
         try:
@@ -97,13 +97,17 @@ class Lane:
         if self.dispatcher is None or (is_reentrant and not self.policy.merge):
             self._launch(Run(self, [(job, 0, job.rows)], None))
             return
+        if self.announcer.unannounced is not None:
+            self.announcer.catch_up(job)
         if job.call.is_suspect:
             job.group = object()
             self.announcer.expect_suspect(job)
         if is_reentrant:
             self._lenders.add(job)
-        has_siblings = len(self.arbiter.lanes) > 1
-        ahead_s = self.arbiter.ahead_s(self, now_s) if has_siblings and not is_reentrant else 0.0
+        ahead_s = 0.0
+        if len(self.arbiter.lanes) > 1 and not is_reentrant:
+            due_s = min(job.deadline_s, job.arrived_s + self.dispatcher.target_s)
+            ahead_s = self.arbiter.ahead_s(self, now_s, due_s)
         refusal = self.dispatcher.submit(job, now_s, ahead_s)
         if refusal is not None:
             self._refuse(refusal)
@@ -182,7 +186,7 @@ class Lane:
         for job, _, _ in run.pieces:
             job.run = run
         if self.dispatcher is not None:
-            self.announcer.announce(run)
+            self.announcer.announce(run, self.dispatcher.queued > 0)
         if self._is_timed:
             self.threads.pulse.begin(run)
         if self.uses_user_loop:
@@ -221,6 +225,7 @@ class Lane:
     def _settle(self, run: Run, outcomes: list[Outcome], error: BaseException | None) -> None:
         now_s = time.monotonic()
         self.arbiter.free_slots += run.owns_slot
+        self.announcer.unannounced = None
         if self._is_timed:
             self.threads.pulse.end(run)
         if error is None:

@@ -36,6 +36,7 @@ class Run:
         self.is_cancelled = False
         self.has_replied = False  # Its callers' deadlines are for the start of the reply.
         self.downstream: set[DownstreamCall] = set()
+        self.refusals: list[BaseException] = []  # The 503s and 504s that those calls got.
         self.task: asyncio.Task[Any] | None = None
         self.on_credit: Callable[[], object] | None = None
         # For the method's own use: what to tell the HTTP caller, and what to do after the reply.

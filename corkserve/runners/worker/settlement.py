@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from corkserve.exceptions import DeadlineExceeded, InternalServerError, Overloaded, RowCountError
+from corkserve.exceptions import DeadlineExceeded, InternalServerError, Overloaded
 from corkserve.observability.logs import log
 from corkserve.runners.link.payload import Payload, unpack
+from corkserve.runners.rows.batcher import Miscount
 from corkserve.runners.worker.execution import Execution, Outcome
 from corkserve.runners.worker.faults import is_out_of_memory, log_fault, release_memory
 from corkserve.runners.worker.job import Job
@@ -53,25 +54,36 @@ def _answer_whole(job: Job, shares: dict[int, Payload], execution: Execution) ->
 def fail_or_retry(run: Run, error: BaseException, now_s: float) -> None:
     lane = run.lane
     jobs = failed = list(dict.fromkeys(job for job, _, _ in run.pieces))
-    # These are about the batch as a whole, and hold no caller's data.
-    is_public = isinstance(error, (DeadlineExceeded, Overloaded, RowCountError))
+    # No one caller causes these. Smaller batches would hide a miscount, or add to an overload.
+    is_of_batch = isinstance(error, Miscount) or any(error is each for each in run.refusals)
     if run.batch is not None and lane.dispatcher is not None:
-        if is_public or run.has_replied or run.is_cancelled:
+        if is_of_batch or run.has_replied or run.is_cancelled:
             lane.dispatcher.abandon(run.batch, now_s)
         else:
             failed = _retry(run, error, now_s)
     for job in jobs:
         job.arguments = None  # The model may have changed them.
-    if len(jobs) > 1 and not is_public and not all(job.is_over for job in failed):
-        log_fault(lane.name, error, always=True)
+    if len(jobs) == 1 and not is_of_batch:
         for job in failed:
-            job.fail(InternalServerError(f"The batch of {lane.name} with this request failed."))
-            lane.withdraw(job)
-    for job in failed:
-        if is_public:
-            lane.fail_alone(job, error)
-        else:
             _blame(run, job, error)
+    elif not all(job.is_over for job in failed):
+        log_fault(lane.name, error, always=not is_of_batch)
+        shown = error if len(jobs) == 1 else _for_batch_mates(lane.name, error, is_of_batch)
+        for job in failed:
+            job.fail(shown)
+            lane.withdraw(job)
+
+
+def _for_batch_mates(name: str, error: BaseException, is_of_batch: bool) -> BaseException:
+    """`error` with nothing in it that a user's code wrote."""
+    if isinstance(error, Miscount):
+        return error
+    if not is_of_batch:
+        return InternalServerError(f"The batch of {name} with this request failed.")
+    if isinstance(error, Overloaded):
+        text = f"A service that {name} calls is overloaded."
+        return Overloaded(text, reason="downstream", retry_after_s=error.retry_after_s)
+    return DeadlineExceeded(f"A service that {name} calls did not answer in time.")
 
 
 def _blame(run: Run, job: Job, error: BaseException) -> None:

@@ -7,6 +7,7 @@ thread-local state from `__init__` (torch's grad mode, the CUDA device) so holds
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import threading
@@ -60,7 +61,7 @@ class Threads:
         """Async methods share one event loop. It gets a thread when it is first needed."""
         if self._user_thread is None:
             self._user_thread = threading.Thread(
-                target=self.user_loop.run_forever, name="user-loop", daemon=True
+                target=self._run_user_loop, name="user-loop", daemon=True
             )
             self._user_thread.start()
         self.user_loop.call_soon_threadsafe(callback, context=self.context)
@@ -90,6 +91,13 @@ class Threads:
             self.user_loop.call_soon_threadsafe(self.user_loop.stop)
             self._user_thread.join()
         self.user_loop.close()
+
+    def _run_user_loop(self) -> None:
+        while True:
+            # asyncio lets these two out of the loop. The task that raised one still fails with it.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self.user_loop.run_forever()
+                return
 
     def _serve(self, queue: SimpleQueue[_Work | None]) -> None:
         while (item := queue.get()) is not None:

@@ -33,8 +33,8 @@ SOURCE = """
             return rows
 
         @corkserve.api(batchable=True, max_batch_size=2)
-        def columns(self, rows: list[int]) -> list[list[int]]:
-            return rows, [-row for row in rows]
+        def pairs(self, rows: list[int]) -> list[list[int]]:
+            return tuple([row, -row] for row in rows)
 
         @corkserve.api(batchable=True, isolate_failures=False)
         def fragile(self, rows: list[str]) -> list[str]:
@@ -182,9 +182,9 @@ def test_a_wrong_row_count_is_explained_to_the_caller(server):
     assert "expected 2 rows along batch_dim 0, got 1" in reply.json()["error"]
 
 
-def test_a_tuple_is_joined_as_columns_even_if_the_hint_says_list(server):
-    assert server.post("/columns", {"rows": [1, 2]}).json() == [[1, 2], [-1, -2]]
-    assert server.post("/columns", {"rows": [1, 2, 3]}).json() == [[1, 2, 3], [-1, -2, -3]]
+def test_a_tuple_holds_rows_where_the_hint_says_list(server):
+    assert server.post("/pairs", {"rows": [1, 2]}).json() == [[1, -1], [2, -2]]
+    assert server.post("/pairs", {"rows": [1, 2, 3]}).json() == [[1, -1], [2, -2], [3, -3]]
 
 
 def test_an_empty_request_gets_an_empty_answer(server):
