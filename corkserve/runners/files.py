@@ -7,7 +7,7 @@ import tempfile
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 _LONGEST_NAME_BYTES = 255
 
@@ -16,13 +16,14 @@ class Scratch:
     """A temporary folder that is made on first use and lasts as long as one call."""
 
     __slots__ = ("_folder",)
+    parent: ClassVar[Path | None] = None  # None: the system's temporary folder.
 
     def __init__(self) -> None:
         self._folder: Path | None = None
 
     def folder(self) -> Path:
         if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="corkserve-call-"))
+            self._folder = Path(tempfile.mkdtemp(prefix="corkserve-call-", dir=self.parent))
         return self._folder
 
     def remove(self) -> None:

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from corkserve.exceptions import CorkserveException
 from corkserve.observability.logs import configure_logging
+from corkserve.runners.files import Scratch
 
 READY, FAILED = "ready", "failed"
 _PR_SET_PDEATHSIG = 1
@@ -32,7 +33,8 @@ class Control:
         self._line = line
         self._listener_fd = listener_fd
         self._run_folder = run_folder
-        self._on_stop: Callable[[], object] = lambda: os._exit(0)
+        # Called, on another thread, when it is time to stop.
+        self.on_stop: Callable[[], object] = lambda: os._exit(0)
 
     def listener(self) -> socket.socket:
         """The socket that the supervisor bound for this process."""
@@ -45,8 +47,8 @@ class Control:
             return memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
 
     def ready(self, on_stop: Callable[[], object], value: object = None) -> None:
-        """Report success. `on_stop` is called, on another thread, when it is time to stop."""
-        self._on_stop = on_stop
+        """Report success."""
+        self.on_stop = on_stop
         self.report(READY, value)
 
     def report(self, status: str, value: object) -> None:
@@ -56,7 +58,8 @@ class Control:
     def watch(self) -> None:
         with contextlib.suppress(ConnectionError):
             while self._line.recv(1):
-                self._on_stop()
+                with contextlib.suppress(RuntimeError):  # Its event loop has closed already.
+                    self.on_stop()
         # The supervisor was killed, so nobody else will clean up. Workers die with it, but what
         # they started would not.
         for path in self._run_folder.glob("*.pulse"):
@@ -69,6 +72,11 @@ class Control:
 
 def pulse_path(run_folder: Path, pid: int) -> Path:
     return run_folder / f"{pid}.pulse"
+
+
+def files_path(run_folder: Path, pid: int) -> Path:
+    """Where a process keeps its calls' files, so that they go with it however it ends."""
+    return run_folder / f"{pid}.files"
 
 
 def die_with_parent() -> None:
@@ -96,7 +104,9 @@ def describe_failure(error: BaseException) -> str:
         frames = frames.tb_next
     if isinstance(error, CorkserveException) and frames is None:
         return str(error)
-    lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
+    if not isinstance(error, SyntaxError):  # That names its own file and line.
+        frames = frames or error.__traceback__
+    lines = traceback.format_exception(type(error), error, frames)
     return "".join(lines).rstrip()
 
 
@@ -108,7 +118,7 @@ def _is_ours(filename: str) -> bool:
 def _leave_signals_to_supervisor() -> None:
     # systemd signals every process of a service at once, but they have to stop in order. Handlers,
     # not SIG_IGN, and reset on fork: the user's own subprocesses must still be stoppable.
-    numbers = (signal.SIGTERM, signal.SIGINT)
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     for number in numbers:
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in numbers])
@@ -119,6 +129,8 @@ def main() -> None:
     del sys.argv[1:]  # The user's module may parse its arguments on import.
     _leave_signals_to_supervisor()
     configure_logging(name)
+    Scratch.parent = files_path(Path(run_folder), os.getpid())
+    Scratch.parent.mkdir()
     line = socket.socket(fileno=int(line_fd))
     for fd in {int(line_fd), int(listener_fd)} - {-1}:
         os.set_inheritable(fd, False)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import socket
 import struct
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from corkserve.exceptions import CorkserveException
-from corkserve.runners.processes.child import READY, pulse_path
+from corkserve.runners.processes.child import READY, files_path, pulse_path
 from corkserve.runners.processes.plan import ProcessPlan
 
 _BOOT = "from corkserve.runners.processes.child import main; main()"
@@ -59,7 +60,10 @@ class LocalProcess:
         self._process = process
         self._reader, self._writer = reader, writer
         self._pulse_path = pulse_path(run_folder, self.pid)
-        self._is_ready = False
+        self._files_path = files_path(run_folder, self.pid)
+        # Unlike an API server, a worker accepts nothing until it is ready.
+        self._can_drain = plan.socket_path is None
+        self._is_stopping = False
         self._end = asyncio.ensure_future(self._clean_up())
 
     @classmethod
@@ -68,7 +72,10 @@ class LocalProcess:
     ) -> LocalProcess:
         ours, theirs = socket.socketpair()
         fds = [theirs.fileno(), -1 if listener is None else listener.fileno()]
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            # The launch is the last wait, so that a cancellation leaves no process behind.
+            reader, writer = await asyncio.open_connection(sock=ours)
+            on_failure.callback(writer.close)
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-c", _BOOT, plan.name, str(run_folder), *map(str, fds)),
                 env={"PYTHONUNBUFFERED": "1", **os.environ, **plan.env},
@@ -76,7 +83,7 @@ class LocalProcess:
                 # Ctrl-C then reaches only the supervisor, and one signal can end all descendants.
                 start_new_session=True,
             )
-        reader, writer = await asyncio.open_connection(sock=ours)
+            on_failure.pop_all()
         writer.write(len(plan.entry).to_bytes(8, "little") + plan.entry)
         return cls(plan, process, reader, writer, run_folder)
 
@@ -92,7 +99,7 @@ class LocalProcess:
         if status != READY:
             is_traceback = "\n" in value and value.startswith("Traceback")
             raise StartFailure(f"{self._name} could not start.\n{value}" if is_traceback else value)
-        self._is_ready = True
+        self._can_drain = True
         return value
 
     async def ended(self) -> str:
@@ -106,9 +113,10 @@ class LocalProcess:
         return bool(ends_s < time.monotonic())
 
     def stop(self) -> None:
-        if not self._is_ready:
+        if not self._can_drain:
             self.kill()
-        elif not self._end.done():
+        elif not (self._end.done() or self._is_stopping):
+            self._is_stopping = True
             self._writer.write(b".")
 
     def kill(self) -> None:
@@ -120,6 +128,7 @@ class LocalProcess:
         code = await self._process.wait()
         self.kill()  # Whatever it started.
         self._pulse_path.unlink(missing_ok=True)
+        shutil.rmtree(self._files_path, ignore_errors=True)
         if self._user_metrics and any(Path(self._user_metrics).glob(f"gauge_live*_{self.pid}.db")):
             from prometheus_client.multiprocess import mark_process_dead
 

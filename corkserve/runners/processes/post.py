@@ -1,4 +1,8 @@
-"""One place in the plan, kept filled: a process, and whichever ones replace it."""
+"""One place in the plan, kept filled: a process, and whichever ones replace it.
+
+One process starts at a time, whether a death or a renewal asks for it. Every process stays in
+`_alive` from its launch to its end, so any task here can be cancelled and `stop` still finds it.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from corkserve.observability.logs import log
+from corkserve.runners.processes import crash_loops
 from corkserve.runners.processes.launcher import Process, StartFailure
 from corkserve.runners.processes.plan import ProcessPlan
 
@@ -32,11 +37,17 @@ class Post:
         self._on_restart = on_restart
         self._alive: set[Process] = set()  # With any that is starting or retiring.
         self._serving: Process | None = None
-        self._try_now = asyncio.Event()
+        self._is_filled = asyncio.Event()
+        self._filled_s = 0.0
+        self._turn = asyncio.Lock()
+        self._keeper: asyncio.Task[None] | None = None
 
     async def fill(self) -> object:
         """Start a process, and return what it reports once it is ready. Raises `StartFailure`."""
-        process = await self._launch()
+        try:
+            process = await self._launch()
+        except OSError as error:  # Out of memory, processes or descriptors, which may pass.
+            raise StartFailure(f"{self.plan.name} could not be launched: {error}.") from None
         self._alive.add(process)
         try:
             report = await process.ready()
@@ -44,94 +55,108 @@ class Post:
             await process.ended()
             self._alive.discard(process)
             raise
-        self._serving = process
+        self._serving, self._filled_s = process, time.monotonic()
+        self._is_filled.set()
         return report
 
-    async def keep(self) -> None:
-        """Replace the process whenever it dies or hangs."""
-        deaths = 0
-        while True:
-            started_s = time.monotonic()
-            how = await self._wait_for_death()
-            deaths = 1 if time.monotonic() - started_s > _STEADY_S else deaths + 1
-            delay_s = _delay_s(deaths - 1, _LONGEST_DELAY_AFTER_CRASH_S)
-            loop = f" That is {deaths} in a row: a crash loop." if deaths >= _CRASH_LOOP else ""
-            log.error("%s %s.%s Starting another%s.", self.plan.name, how, loop, _in(delay_s))
-            await self._refill(delay_s)
+    def keep(self) -> None:
+        """From now until `stop`, replace the process whenever it dies or hangs."""
+        self._keeper = asyncio.create_task(self._replace_the_dead())
 
     async def renew(self, grace_s: float) -> bool:
         """Start a new process, and only then retire the old one. False if the new one failed."""
-        old = self._serving
-        if old is None:  # It is being replaced already, and there may be a fix to load.
-            self._try_now.set()
-            return True
-        try:
-            await self.fill()
-        except StartFailure as failure:
-            log.error("%s\nThe old %s keeps serving.", failure, self.plan.name)
-            return False
-        await self._stop(old, grace_s + HOOKS_S)
-        return True
-
-    async def stop(self, timeout_s: float) -> None:
-        await asyncio.gather(*(self._stop(process, timeout_s) for process in list(self._alive)))
-
-    def kill(self) -> None:
-        for process in self._alive:
-            process.kill()
-
-    async def _wait_for_death(self) -> str:
-        while True:
-            process, hung = self._serving, False
-            assert process is not None
-            ended = asyncio.ensure_future(process.ended())
-            while not ended.done() and process is self._serving:
-                await asyncio.wait([ended], timeout=_PULSE_CHECK_S)
-                if not ended.done() and process.is_hung():
-                    hung = True
-                    process.kill()
-            if process is self._serving:  # Otherwise `renew` has put another in its place.
-                self._alive.discard(process)
-                self._serving = None
-                return (
-                    "hung for longer than batch_timeout_s, and was killed" if hung else await ended
-                )
-
-    async def _refill(self, delay_s: float) -> None:
-        failures = 0
-        while True:
-            self._try_now.clear()
-            waiting = asyncio.ensure_future(self._try_now.wait())
-            try:
-                await asyncio.wait([waiting], timeout=delay_s)
-            finally:
-                waiting.cancel()
-            if len(self._alive) > 0:  # A successor from `renew` is loading, and may do.
-                delay_s = _PULSE_CHECK_S
-                if self._serving is None:
-                    continue
-                return
-            self._on_restart()
+        async with self._turn:
+            old = self._serving
             try:
                 await self.fill()
             except StartFailure as failure:
-                failures += 1
-                delay_s = _delay_s(failures + 2, _LONGEST_DELAY_AFTER_FAILED_START_S)
-                loop = " This is a crash loop." if failures >= _CRASH_LOOP else ""
-                log.error("%s\nTrying again%s.%s", failure, _in(delay_s), loop)
-            else:
-                log.info("%s is ready again.", self.plan.name)
-                return
+                kept = f"\nThe old {self.plan.name} keeps serving." if self._serving else ""
+                log.error("%s%s", failure, kept)
+                return False
+        if old is not None:
+            await self._stop(old, grace_s + HOOKS_S)
+        return True
+
+    async def stop(self, timeout_s: float) -> None:
+        if self._keeper is not None:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+        await asyncio.gather(*(self._stop(process, timeout_s) for process in list(self._alive)))
+
+    def kill(self) -> None:
+        if self._keeper is not None:
+            self._keeper.cancel()
+        for process in self._alive:
+            process.kill()
+
+    async def _replace_the_dead(self) -> None:
+        deaths = 0
+        while (process := self._serving) is not None:
+            how = await self._watch(process, lambda: process is self._serving)
+            if process is not self._serving:  # `renew` has put another in its place.
+                continue
+            self._serving = None
+            self._is_filled.clear()
+            deaths = 1 if time.monotonic() - self._filled_s > _STEADY_S else deaths + 1
+            delay_s = _delay_s(deaths - 1, _LONGEST_DELAY_AFTER_CRASH_S)
+            loop = self._note(deaths)
+            log.error("%s %s.%s Starting another%s.", self.plan.name, how, loop, _in(delay_s))
+            await self._refill(delay_s, deaths)
+
+    async def _refill(self, delay_s: float, deaths: int) -> None:
+        failures = 0
+        while True:
+            await _within(delay_s, self._is_filled.wait())  # A renewal need not wait it out.
+            async with self._turn:
+                if self._serving is not None:
+                    return
+                self._on_restart()
+                try:
+                    await self.fill()
+                except StartFailure as failure:
+                    failures += 1
+                    delay_s = _delay_s(failures + 2, _LONGEST_DELAY_AFTER_FAILED_START_S)
+                    loop = self._note(deaths + failures)
+                    log.error("%s\nTrying again%s.%s", failure, _in(delay_s), loop)
+                else:
+                    log.info("%s is ready again.", self.plan.name)
+                    return
+
+    def _note(self, in_a_row: int) -> str:
+        text = f" {self.plan.name} is in a crash loop: it has failed {in_a_row} times in a row."
+        text = text if in_a_row >= _CRASH_LOOP else ""
+        if self.plan.socket_path is not None:
+            crash_loops.write(self.plan.socket_path, text)
+        return text
+
+    async def _watch(self, process: Process, is_ours: Callable[[], bool] = lambda: True) -> str:
+        """Wait for its end, killing it if it hangs, and say how it ended."""
+        hung = ""
+        while is_ours():
+            if await _within(_PULSE_CHECK_S, process.ended()):
+                self._alive.discard(process)
+                return hung or await process.ended()
+            if process.is_hung():
+                hung = "hung for longer than batch_timeout_s, and was killed"
+                process.kill()
+        return ""
 
     async def _stop(self, process: Process, timeout_s: float) -> None:
         process.stop()
-        try:
-            await asyncio.wait_for(process.ended(), timeout_s)
-        except asyncio.TimeoutError:
+        if not await _within(timeout_s, self._watch(process)):
             log.warning("%s outlasted timeout_graceful_shutdown, and is killed.", self.plan.name)
             process.kill()
-            await process.ended()
-        self._alive.discard(process)
+            await self._watch(process)
+
+
+async def _within(timeout_s: float, work: Awaitable[object]) -> bool:
+    """Whether `work` ended in time. Before Python 3.12, `wait_for` can swallow a cancellation."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task], timeout=timeout_s)
+        return task.done()
+    finally:
+        task.cancel()
 
 
 def _delay_s(failures: int, longest_s: float) -> float:

@@ -1,0 +1,106 @@
+"""How an API server stops: it goes on listening, and refuses new work until the old is answered.
+
+A closed port would tell a load balancer nothing, and would reset the requests already on their way.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from corkserve.exceptions import Overloaded
+from corkserve.framework.server.exchange import Traffic
+from corkserve.framework.server.guard import send_error
+from corkserve.observability.logs import log
+from corkserve.runners.pool.pool import WorkerPool
+
+_STILL_SERVED = ("/livez", "/healthz", "/v2/health/live", "/metrics")
+_POLL_S = 0.02
+_DISCARD_S = 1.0  # How long a refused request's body is waited for.
+_REASON = "shutting_down"
+
+
+class Drain:
+    def __init__(
+        self,
+        app: ASGIApp,
+        traffic: Traffic,
+        pools: Iterable[WorkerPool],
+        close_other_doors: Callable[[], None],
+    ) -> None:
+        """After `close_other_doors`, every new request must come through `asgi`."""
+        self._app = app
+        self._traffic = traffic
+        self._pools = list(pools)
+        self._close_other_doors = close_other_doors
+        self._has_begun = False
+
+    async def asgi(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._has_begun or scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1012})
+        elif scope["method"] in ("GET", "HEAD") and scope["path"].endswith(_STILL_SERVED):
+            await self._app(scope, receive, send)
+        else:
+            await _refuse(receive, send)
+
+    async def run(self, grace_s: float) -> float:
+        """Returns what is left of the grace period, once all is answered or that is over."""
+        self._has_begun = True
+        self._close_other_doors()
+        ends_s = time.monotonic() + grace_s
+        # A timer, since uvicorn goes on to wait for requests whose bodies are still arriving.
+        asyncio.get_running_loop().call_later(grace_s, self._give_up, grace_s)
+        while self._traffic.in_flight and time.monotonic() < ends_s:
+            await asyncio.sleep(_POLL_S)
+        return max(ends_s - time.monotonic(), 0)
+
+    def _give_up(self, grace_s: float) -> None:
+        if count := self._traffic.in_flight:
+            log.warning("Ending %d requests that outlasted timeout_graceful_shutdown.", count)
+        text = f"The server shut down before it could answer, after {grace_s:g} s of grace."
+        for pool in self._pools:
+            pool.fail_all(Overloaded(text, reason=_REASON))
+
+
+class SupervisedServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, drain: Drain, grace_s: float) -> None:
+        super().__init__(config)
+        self._drain = drain
+        self._grace_s = grace_s
+        self._stopping: Future[None] = Future()
+
+    def stop(self) -> None:
+        """Drain, and then return from `serve`. Call it once, from any thread."""
+        self._stopping.set_result(None)
+
+    async def main_loop(self) -> None:
+        ticking = asyncio.create_task(super().main_loop())
+        await asyncio.wrap_future(self._stopping)
+        left_s = await self._drain.run(self._grace_s)
+        self.config.timeout_graceful_shutdown = math.ceil(left_s) + 1  # For the last replies.
+        ticking.cancel()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield  # Only the supervisor says when to stop.
+
+
+async def _refuse(receive: Receive, send: Send) -> None:
+    async def discard_body() -> None:
+        while (await receive()).get("more_body"):
+            pass
+
+    # Closing a connection that has unread bytes resets it, and the reply could be lost.
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(discard_body(), _DISCARD_S)
+    error = Overloaded("The server is shutting down.", reason=_REASON)
+    await send_error(send, error, (b"connection", b"close"))
