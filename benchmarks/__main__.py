@@ -13,12 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import uvloop
 
-from benchmarks import peers, report, rows
+from benchmarks import peers, report, rows, scaling
+from benchmarks.endurance import chaos, soak
+from benchmarks.endurance.tables import TABLES
 from benchmarks.servers import NAMES, Fleet
 from benchmarks.suites import SUITES
 
-_ALL_SUITES = [*SUITES, "simulated"]
+_USUAL_SUITES = [*SUITES, "simulated", "scaling", "chaos"]
+_ALL_SUITES = [*_USUAL_SUITES, "soak"]
 _ALL_ROWS = [row.name for suite in SUITES.values() for row in suite]
 
 
@@ -33,12 +37,22 @@ def main() -> None:
     # A part of a run is not interleaved with the rest, so it is never mixed into the results.
     write = not (options.no_write or options.only or options.rows)
 
-    for suite in [] if options.report else options.suites or _ALL_SUITES:
+    failed = []
+    for suite in [] if options.report else options.suites or _USUAL_SUITES:
         began = time.monotonic()
         if suite == "simulated":
             if write and not options.sweep:
                 for module in ("benchmarks.simulated", "benchmarks.decision_cost"):
                     subprocess.run([sys.executable, "-m", module], cwd=peers.ROOT, check=True)
+        elif suite == "scaling":
+            if not (options.sweep or options.only or options.rows):
+                measured = {"machine": _machine(), **uvloop.run(scaling.run())}
+                print(f"\n{scaling.table(measured)}\n")
+                if write:
+                    rows.write(suite, measured)
+        elif suite in TABLES:
+            if not (options.sweep or options.only or options.rows):
+                failed += [] if _endure(suite, options, write) else [suite]
         elif results := _run_suite(suite, options):
             print(f"\n{report.suite_summary(suite, results)}\n")
             if write:
@@ -46,6 +60,19 @@ def main() -> None:
         print(f"{suite} took {time.monotonic() - began:.0f} s", flush=True)
     if write and not options.sweep:
         report.write()
+    if failed:
+        sys.exit(f"Checks failed in {' and '.join(failed)}.")
+
+
+def _endure(suite: str, options: argparse.Namespace, write: bool) -> bool:
+    """Whether every check passed."""
+    is_chaos = suite == "chaos"
+    results = uvloop.run(chaos.run() if is_chaos else soak.run(options.soak_seconds))
+    results["machine"] = _machine()
+    print(f"\n{TABLES[suite](results)}\n")
+    if write and (is_chaos or options.soak_seconds >= soak.SECONDS):
+        rows.write(suite, results)
+    return not (chaos if is_chaos else soak).failures(results)
 
 
 def _run_suite(suite: str, options: argparse.Namespace) -> dict[str, Any] | None:
@@ -84,12 +111,24 @@ def _machine() -> str:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(_ALL_SUITES)} (default: all)")
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"{', '.join(_ALL_SUITES)} (default: all but soak)",
+    )
     add(
         "--only", type=_commas, metavar="SERVERS", help="such as corkserve,mosec; stores no results"
     )
     add("--rows", type=_commas, help=f"of {', '.join(_ALL_ROWS)}; stores no results")
-    add("--repeats", type=int, metavar="N", help="default: 5, or 3 for accel and text")
+    add("--repeats", type=int, metavar="N", help="default: 5, or 3 for accel, text and triton")
+    add(
+        "--soak-seconds",
+        type=float,
+        default=soak.SECONDS,
+        metavar="S",
+        help="default: %(default)g; a shorter soak stores no results",
+    )
     add("--no-write", action="store_true", help="print the figures and change no file")
     add("--sweep", action="store_true", help="search the peers' settings again, and do no more")
     add("--report", action="store_true", help="rewrite the page and plots from stored results")

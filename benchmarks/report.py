@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from benchmarks import peers, rows, tables
+from benchmarks import peers, rows, scaling, tables
+from benchmarks.endurance.tables import TABLES
 from benchmarks.servers import NAMES
 from benchmarks.stored import Results
 from benchmarks.suites import SUITES
@@ -31,6 +32,8 @@ def fill(page: str, blocks: dict[str, str]) -> str:
 def blocks() -> dict[str, str]:
     results = {name: Results(rows.read(name)) for name in TARGETS}
     made = {name: _table(name, found) for name, found in results.items()}
+    for name, table in {**TABLES, "scaling": scaling.table}.items():
+        made[name] = table(stored) if (stored := rows.read(name)) else "Not run yet."
     return made | {
         "targets": tables.targets(results),
         "settings": tables.settings(results[suite] for suite in SUITES),

@@ -1,0 +1,50 @@
+"""Steady load for a long time: memory must not grow, and throughput must not fall."""
+
+import asyncio
+import statistics
+import time
+from typing import Any
+
+from benchmarks.endurance import chaos
+from benchmarks.endurance.callers import Callers
+from benchmarks.endurance.subject import APP, serving
+
+SECONDS = 600.0
+_CALLERS = 96
+_LEAVING_SHARE = 0.01
+_SAMPLES = 20
+MOST_GROWTH, MOST_SLOWING = 0.02, 0.10
+
+
+async def run(seconds: float = SECONDS) -> dict[str, Any]:
+    async with serving(APP) as subject:
+        at_rest = await subject.at_rest()
+        callers = Callers(subject.port, 0, _LEAVING_SHARE)
+        callers.active = _CALLERS
+        callers.start(_CALLERS)
+        samples, began_s = [], time.monotonic()
+        for _ in range(_SAMPLES):
+            start_s, right = time.monotonic(), callers.tally.right
+            await asyncio.sleep(seconds / _SAMPLES)
+            now_s = time.monotonic()
+            per_s = (callers.tally.right - right) / (now_s - start_s)
+            samples.append({"s": now_s - began_s, "per_s": per_s, "mb": subject.memory_mb()})
+            callers.tally.spans_s.clear()
+        await callers.stop()
+        return {**callers.tally.counts(), **await subject.leaks(*at_rest), "samples": samples}
+
+
+def change(samples: list[dict[str, float]], figure: str) -> float:
+    """Of the last quarter's median from the second's. The first has the warming up."""
+    values, quarter = [sample[figure] for sample in samples], len(samples) // 4
+    early, late = values[quarter : 2 * quarter], values[-quarter:]
+    return statistics.median(late) / statistics.median(early) - 1
+
+
+def failures(results: dict[str, Any]) -> dict[str, float]:
+    found: dict[str, float] = {**chaos.failures(results), **results["errors"]}
+    if (growth := change(results["samples"], "mb")) > MOST_GROWTH:
+        found["memory_growth"] = growth
+    if (slowing := -change(results["samples"], "per_s")) > MOST_SLOWING:
+        found["slowing"] = slowing
+    return found

@@ -1,0 +1,112 @@
+"""The server under test, and the count of what it holds and leaves behind."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import psutil
+
+APP = Path(__file__).parents[1] / "apps" / "two_stage_app.py"
+_PATIENCE_S = 60
+
+
+class Subject:
+    def __init__(self, app: Path, folder: Path) -> None:
+        self._log = folder / "log"
+        self._temporary = folder / "tmp"
+        self._temporary.mkdir()
+        flags = ["--host", "127.0.0.1", "--port", "0", "--api-workers", "2"]
+        with self._log.open("wb") as log:
+            self.supervisor = psutil.Popen(
+                [sys.executable, "-m", "corkserve", "serve", f"{app.name}:Front", *flags],
+                cwd=app.parent,
+                env={**os.environ, "TMPDIR": str(self._temporary)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self.port = 0
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    async def wait_for_log(self, pattern: str, count: int = 1) -> None:
+        def is_there() -> bool:
+            return len(re.findall(pattern, self.log())) >= count
+
+        await _until(lambda: is_there() or self.supervisor.poll() is not None, _PATIENCE_S)
+        if not is_there():
+            raise RuntimeError(f"The log has no {pattern!r}. It ends:\n{self.log()[-4000:]}")
+
+    def children(self) -> dict[str, psutil.Process]:
+        """By name, such as "api:1" or "Back:2". While one is renewed, the older of the two."""
+        found = {}
+        for child in sorted(self.supervisor.children(), key=psutil.Process.create_time)[::-1]:
+            with contextlib.suppress(psutil.Error, IndexError):  # It is coming or going.
+                found[child.cmdline()[3]] = child
+        return found
+
+    def processes(self) -> list[psutil.Process]:
+        """All that it ever started and that still run, found by a variable: orphans count too."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                is_new = process.create_time() >= self.supervisor.create_time()
+                if is_new and process.environ().get("TMPDIR") == str(self._temporary):
+                    found.append(process)
+        return found
+
+    def descriptors(self) -> int:
+        return sum(process.num_fds() for process in self.processes())
+
+    def memory_mb(self) -> float:
+        """Not the proportional size, which moves when other programs map the same libraries."""
+        return float(sum(process.memory_info().rss for process in self.processes()) / 1e6)
+
+    async def at_rest(self) -> tuple[int, int]:
+        """Its processes and descriptors, for `leaks`."""
+        await asyncio.sleep(0.5)  # The links between workers are still being made.
+        return len(self.processes()), self.descriptors()
+
+    async def leaks(self, processes: int, descriptors: int) -> dict[str, int]:
+        """What it holds at rest beyond these counts, and what is left once it has stopped."""
+        await _until(lambda: self.descriptors() <= descriptors, 3)
+        more_descriptors = max(self.descriptors() - descriptors, 0)
+        more_processes = max(len(self.processes()) - processes, 0)
+        self.supervisor.send_signal(signal.SIGTERM)
+        status = self.supervisor.wait(_PATIENCE_S)
+        return {
+            "leaked_descriptors": more_descriptors,
+            "leaked_processes": max(more_processes, len(self.processes())),
+            "leaked_files": len(list(self._temporary.iterdir())),
+            "exit_status": int(status),
+        }
+
+
+@contextlib.asynccontextmanager
+async def serving(app: Path) -> AsyncIterator[Subject]:
+    with tempfile.TemporaryDirectory(prefix="endurance-") as folder:
+        subject = Subject(app, Path(folder))
+        try:
+            await subject.wait_for_log("Serving on")
+            subject.port = int(re.findall(r"Serving on \S+:(\d+)", subject.log())[0])
+            yield subject
+        finally:
+            for process in subject.processes():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            subject.supervisor.wait()
+
+
+async def _until(is_true: Callable[[], bool], patience_s: float) -> None:
+    ends_s = time.monotonic() + patience_s
+    while not is_true() and time.monotonic() < ends_s:
+        await asyncio.sleep(0.05)
