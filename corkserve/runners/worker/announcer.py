@@ -61,6 +61,9 @@ class Announcer:
             ids.setdefault(job.session, []).append(job.call.id)
         for session, own in ids.items():
             self._tell(session, own)
+        if len(self._relying) > len(ids):  # Or this run's crash would lose the last one's answers.
+            for session in self._relying:
+                session.flush()
 
     def _tell(self, session: Session, ids: list[int]) -> None:
         if session not in self._relying:
