@@ -1,7 +1,8 @@
 """Which requests are refused: at the door where that can be foreseen, and otherwise in the queue.
 
 A request that finds its worker empty is exempt from the latency target. Refusing it would help
-nobody, and running it is how a cost model that has become too gloomy finds out.
+nobody, and running it is how a cost model that has become too gloomy finds out. Beside a busy
+sibling a method never finds the worker empty, so there the same is granted now and then.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ class Admission:
         self._concurrency = policy.concurrency
         self.exempt: Request | None = None
         self.strict: StrictQueue | None = None
+        self._shut_out = (-1, 0.0)  # the count of timings, and since when nothing has added to it
         self.refusals: list[Refusal] = []
         """Of requests that had been admitted. They leave with the next decision."""
 
@@ -60,6 +62,9 @@ class Admission:
         if full and not (queue.count and queue.levels[-1].priority > level_of(request.priority)):
             return RefusalReason.QUEUE_FULL
         if not forecast.admits(request, now_s, ahead_s):
+            if ahead_s and self._deserves_trial(request, now_s, ahead_s):
+                self.exempt = request
+                return None
             forecast.refused(request, request.rows)
             return RefusalReason.PREDICTED_LATE
         if full:
@@ -68,6 +73,17 @@ class Admission:
                 return RefusalReason.QUEUE_FULL
             self.refuse(last, RefusalReason.DISPLACED, now_s)
         return None
+
+    def _deserves_trial(self, request: Request, now_s: float, ahead_s: float) -> bool:
+        """Whether only this method's own prediction is in the way, and nothing else can test it."""
+        forecast = self._forecast
+        is_idle = not (self._queue.count or forecast.running or self._recovery.retries)
+        if not is_idle or now_s + ahead_s >= request._due_s:
+            return False
+        if self._shut_out[0] != self._cost.samples:
+            self._shut_out = (self._cost.samples, now_s)
+        run_s = forecast.alone_s(request, request.rows)
+        return now_s + run_s >= request._due_s or now_s - self._shut_out[1] >= 2 * run_s
 
     def shed(self, now_s: float) -> float:
         """Refuse the requests that can no longer finish in time. Returns when to look again."""

@@ -10,7 +10,7 @@ from corkserve.dispatcher.forecast import Forecast
 from corkserve.dispatcher.lengths import similar_lengths
 from corkserve.dispatcher.pieces import count_rows, cut, fill, measure, rows_that_fit
 from corkserve.dispatcher.policy import BatchPolicy
-from corkserve.dispatcher.queue import Lineup
+from corkserve.dispatcher.queue import Lineup, level_of
 from corkserve.dispatcher.records import NOTICEABLE_S, Piece, ReleaseReason, Request
 
 _CLEARLY_CHEAPER = 0.95
@@ -137,6 +137,31 @@ class Composer:
                 best, skip = rows, index
             skipped_rows += request._left
         return front[:skip]
+
+    def overtaken(self, lineup: Lineup, size: int, now_s: float) -> list[Request]:
+        """Requests of other levels that would be late in this batch, if others can fill it.
+
+        More urgent arrivals use up their time, and a batch is cut short only for its head.
+        """
+        forecast = self._forecast
+        room = min(size, forecast.batch_rows)
+        spare = lineup.rows - room
+        if spare <= 0 or self._cost.length_matters:
+            return []
+        if now_s + forecast.safe_s <= lineup.earliest_due_s():
+            return []
+        run_s = forecast.call_s(room)
+        late = []
+        for request in lineup.live():
+            may_go = request._left <= spare and level_of(request.priority) != lineup.priority
+            if may_go and self._time_left_s(request, now_s) < run_s:
+                late.append(request)
+                spare -= request._left
+            else:
+                room -= request._left
+                if room <= 0:
+                    break
+        return late
 
     def _resize(
         self, lineup: Lineup, rows: int, reason: ReleaseReason

@@ -80,7 +80,8 @@ class CorkDispatcher:
         strategy = build_strategy(policy)
         self.policy, self._strategy = policy, strategy
         has_target = policy.merge and policy.max_latency_ms is not None
-        self._target_s = (policy.max_latency_ms or 0) / 1000 if has_target else math.inf
+        self.target_s = (policy.max_latency_ms or 0) / 1000 if has_target else math.inf
+        """`max_latency_ms` in seconds, or infinity where it has no effect."""
         self._may_express = not policy.merge or (
             type(strategy) is Adaptive and not (policy.buckets or policy.max_batch_cost)
         )
@@ -108,7 +109,7 @@ class CorkDispatcher:
     def submit(self, request: Request, now_s: float, ahead_s: float = 0.0) -> Refusal | None:
         """Queue a request, or refuse it. `ahead_s` is other work that holds the worker first."""
         queue, express = self._queue, self._express
-        due_s = request.arrived_s + self._target_s
+        due_s = request.arrived_s + self.target_s
         if request.deadline_s < due_s:
             due_s = request.deadline_s
         request._due_s = due_s
@@ -232,6 +233,14 @@ class CorkDispatcher:
     def backlog_s(self, now_s: float) -> float:
         """The predicted time to finish what runs and waits."""
         return self._forecast.backlog_s(now_s) + self._forecast.drain_s(self._express_rows)
+
+    def backlog_before_s(self, now_s: float, due_s: float) -> float:
+        """The part of `backlog_s` that runs already, or is due by `due_s` and so would go first."""
+        rows = self._queue.rows_before(due_s)
+        if self._express_due_s <= due_s:
+            rows += self._express_rows
+        forecast = self._forecast
+        return forecast.committed_s(now_s) + forecast.drain_s(rows, len(self._queue.groups) or 1)
 
     def urgency_s(self) -> float:
         """The earliest deadline among the waiting requests, or infinity."""

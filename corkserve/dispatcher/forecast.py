@@ -87,10 +87,14 @@ class Forecast:
         return now_s + max(0.0, self._ends_s / self.running - now_s) / self._concurrency
 
     def backlog_s(self, now_s: float) -> float:
+        return self.committed_s(now_s) + self.drain_s(self._queue.rows, len(self._queue.groups))
+
+    def committed_s(self, now_s: float) -> float:
+        """The work that nothing can go ahead of: what runs, and what is to run again."""
         running_s = max(0.0, self._ends_s - self.running * now_s) / self._concurrency
         if self._recovery.retries:
             running_s += self._retries_s()
-        return running_s + self.drain_s(self._queue.rows, len(self._queue.groups))
+        return running_s
 
     def _retries_s(self) -> float:
         return sum(self.call_s(count_rows(part)) for part in self._recovery.retries)

@@ -14,7 +14,7 @@ from corkserve.dispatcher.policy import BatchPolicy
 from corkserve.dispatcher.queue import Lineup, RequestQueue
 from corkserve.dispatcher.records import TIMER_SLACK_S, Batch, Piece, RefusalReason, ReleaseReason
 from corkserve.dispatcher.recovery import Recovery
-from corkserve.dispatcher.strategies import Strategy
+from corkserve.dispatcher.strategies import Strategy, guarded_plan
 from corkserve.dispatcher.turns import Turns
 from corkserve.dispatcher.waiting import Hold, Release, Waiting
 
@@ -42,7 +42,7 @@ class Planner:
         self.last_group: object = None
 
     def change_policy(self, policy: BatchPolicy, strategy: Strategy) -> None:
-        self._strategy = strategy
+        self._ask_strategy = guarded_plan(strategy)
         self._turns = self._admission.strict or self._fair_turns
         self._composer = Composer(policy, self._cost, self._forecast, strategy.rearranges)
 
@@ -81,6 +81,9 @@ class Planner:
             keep_time = now_s + self._forecast.alone_s(head, head._left) < head._due_s
         elif lineup.count > 1:
             laggards = self._composer.laggards(lineup, size, now_s)
+            if not laggards and len(queue.levels) > 1:
+                overtaken = self._composer.overtaken(lineup, size, now_s)
+                laggards = [each for each in overtaken if each is not self._admission.exempt]
             if laggards and self._admission.exempt not in laggards:
                 for request in laggards:
                     self._admission.refuse(request, RefusalReason.SHED, now_s)
@@ -95,7 +98,7 @@ class Planner:
         if arrivals and (len(queue.groups) > 1 or lineup.head.group != self.last_group):
             arrivals = None  # there is other work to do, or those expected could not join
         waiting = Waiting(lineup, ceiling, self._cost, arrivals, self.free_since_s)
-        plan = self._strategy.plan(waiting, now_s)
+        plan = self._ask_strategy(waiting, now_s)
         if isinstance(plan, Release):
             return plan
         if lineup.rows >= ceiling or lineup.is_blocked or queue.count >= self._admission.bound:

@@ -164,6 +164,15 @@ class RequestQueue:
                 due_s = level.requests[0]._due_s
         return due_s
 
+    def rows_before(self, due_s: float) -> int:
+        """About how many rows run before the last one that is due by `due_s` has."""
+        rows = more_urgent = 0
+        for level in self.levels:
+            if level.requests[0]._due_s <= due_s:
+                rows = more_urgent + level.rows_before(due_s)
+            more_urgent += level.rows
+        return rows
+
     def ahead_of(self, request: Request) -> tuple[int, int, int]:
         """What a newcomer would follow: rows of its group, rows of others, and their lanes."""
         priority = level_of(request.priority)

@@ -58,6 +58,8 @@ class Request:
         lengths: Sequence[int] | None = None,
         payload: Any = None,
     ) -> None:
+        if rows < 1:
+            raise ValueError(f"A request needs at least one row, not {rows}.")
         self.rows = rows
         self.arrived_s = arrived_s
         self.deadline_s = deadline_s

@@ -6,8 +6,9 @@ Admission, priorities, deadlines, groups and failures are the dispatcher's, unde
 from __future__ import annotations
 
 import importlib
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from corkserve.dispatcher.buckets import batch_sizes
 from corkserve.dispatcher.policy import BatchPolicy, milliseconds
@@ -137,6 +138,34 @@ def build_strategy(policy: BatchPolicy) -> Strategy:
             f"{dict(policy.strategy_options)}: {error}. "
             f"Its options are: {', '.join(options) or 'none'}."
         ) from error
+
+
+def guarded_plan(strategy: Strategy) -> Callable[[Waiting, float], Release | Hold]:
+    """`strategy.plan`, such that a fault in a user's class costs a wait and not the whole queue."""
+    if type(strategy) in _BUILT_IN.values():
+        return strategy.plan
+    is_reported = False
+
+    def plan(waiting: Waiting, now_s: float) -> Release | Hold:
+        nonlocal is_reported
+        try:
+            answer = strategy.plan(waiting, now_s)
+            if isinstance(answer, Hold):
+                return Hold(float(answer.until_s))
+            if isinstance(answer, Release):
+                return Release(int(min(answer.rows, waiting.limit)), ReleaseReason(answer.reason))
+            raise TypeError(f"plan must return a Release or a Hold, not {answer!r}.")
+        except Exception:
+            if not is_reported:
+                is_reported = True
+                logging.getLogger("corkserve").exception(
+                    "The strategy %s failed. Whenever it does, the waiting rows run at once. "
+                    "This is logged only once.",
+                    type(strategy).__qualname__,
+                )
+            return Release(waiting.limit)
+
+    return plan
 
 
 def _find(name: str) -> object:

@@ -191,3 +191,41 @@ def test_an_untried_size_is_approached_in_steps_when_time_is_short(worker):
     start_s = w.now_s
     assert sum(w.sizes()) == 7
     assert w.now_s - start_s <= 0.150
+
+
+@pytest.mark.parametrize("slow_s", [0.12, 1.0])
+def test_beside_a_busy_sibling_a_gloomy_prediction_is_put_to_the_test(worker, slow_s):
+    w = worker(lambda rows, longest: slow_s, max_latency_ms=150).train(sizes=[1] * 4)
+    w.model_s = lambda rows, longest: 0.02
+    answered = []
+    for _ in range(40):
+        w.submit(ahead_s=0.05)
+        answered.append(bool(w.drain()))
+        w.now_s += 0.05
+    assert all(answered[20:])
+
+
+def test_only_work_that_is_due_sooner_is_ahead_of_a_sibling(worker):
+    w = worker().train()
+    w.occupy()
+    w.submit_many(320)
+    before_s = w.dispatcher.backlog_before_s
+    assert before_s(w.now_s, w.now_s + 0.15) == pytest.approx(0.021, rel=0.01)
+    assert before_s(w.now_s, w.now_s + 61) == pytest.approx(0.541, rel=0.01)
+    w.submit(priority=9, within_s=1)  # which takes its turn after all of those
+    assert before_s(w.now_s, w.now_s + 2) == pytest.approx(w.dispatcher.backlog_s(w.now_s))
+
+
+def test_bulk_work_that_urgent_work_has_made_late_gives_up_its_place(worker):
+    w = worker(max_latency_ms=150).train()
+    stale = w.submit_many(8, priority=9)[1:]  # the first found the worker empty
+    w.now_s += 0.11
+    w.submit_many(40, priority=9)
+    w.submit(priority=1)
+    assert w.decide().rows == 32
+    assert w.refused() == stale
+
+
+def test_a_request_of_no_rows_is_an_error(worker):
+    with pytest.raises(ValueError, match="at least one row"):
+        worker().submit(0)

@@ -158,3 +158,27 @@ def test_a_users_own_strategy_plugs_in(worker, strategy):
 def test_bad_settings_name_the_key_and_the_fix(worker, policy, message):
     with pytest.raises(ConfigurationError, match=message):
         worker(**policy)
+
+
+@pytest.mark.parametrize(
+    "answer", [lambda: 1 / 0, lambda: None, lambda: Release(2, "mine"), lambda: Hold(None)]
+)
+def test_a_faulty_strategy_loses_no_request_and_is_logged_once(worker, caplog, answer):
+    class Faulty(Strategy):
+        def plan(self, waiting, now_s):
+            return answer()
+
+    w = worker(strategy=Faulty)
+    w.submit_many(40)
+    assert w.sizes() == [32, 8]
+    assert ["Faulty failed" in record.message for record in caplog.records] == [True]
+
+
+def test_a_strategy_may_release_a_fraction_of_the_rows(worker):
+    class Half(Strategy):
+        def plan(self, waiting, now_s):
+            return Release(waiting.rows / 2)
+
+    w = worker(strategy=Half)
+    w.submit(5)
+    assert w.sizes() == [2, 1, 1, 1]

@@ -34,12 +34,12 @@ class Arbiter:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = math.inf
 
-    def ahead_s(self, lane: Lane, now_s: float) -> float:
-        """How long sibling methods' work will keep a new call from a slot."""
+    def ahead_s(self, lane: Lane, now_s: float, due_s: float) -> float:
+        """How long sibling methods' work will keep a new call, due then, from a slot."""
         if self.free_slots > 0 or not lane.takes_slot:
             return 0.0
         siblings = (other for other in self.lanes if other is not lane and other.takes_slot)
-        return sum(other.backlog_s(now_s) for other in siblings) / self._slots
+        return sum(other.backlog_s(now_s, due_s) for other in siblings) / self._slots
 
     def advance(self, not_before_s: float = 0.0) -> None:
         """Ask every dispatcher what to do, the most urgent first. Call it after any change."""
@@ -67,7 +67,7 @@ class Arbiter:
     def report_load(self, lane: Lane, now_s: float) -> None:
         assert lane.dispatcher is not None
         load = lane.dispatcher.load(now_s)
-        if ahead_s := self.ahead_s(lane, now_s):
+        if ahead_s := self.ahead_s(lane, now_s, now_s + lane.dispatcher.target_s):
             load = load._replace(backlog_s=load.backlog_s + ahead_s)
         report = LoadReport(lane.method.name, list(load))
         for link in self.load_listeners:
