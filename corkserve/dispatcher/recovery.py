@@ -3,13 +3,15 @@
 The batch is halved and each half runs again by itself, never with newcomers, until the request at
 fault fails alone. Running out of memory halves by rows instead, and lowers the ceiling on later
 batches. Every extra call is paid from a budget that successes refill, so a model that fails on
-everything is soon called just once a batch.
+everything is soon called just once a batch. Each group may owe only half of that budget, so
+an option that always fails does not end isolation for the callers of other options.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Hashable
 
 from corkserve.dispatcher.pieces import cut
 from corkserve.dispatcher.policy import BatchPolicy
@@ -17,6 +19,7 @@ from corkserve.dispatcher.records import Batch, Piece, ReleaseReason, Request
 
 _CALLS_EARNED_BY_A_SUCCESS = 2  # for each request
 _CALLS_EARNED_BY_A_FAILURE = 0.25  # for each batch: lets isolation resume when no batch succeeds
+_MOST_DEBTORS = 64
 _FIRST_PATIENCE = 16  # full batches that must succeed before the ceiling is raised
 _MOST_PATIENCE = 1024
 
@@ -28,7 +31,8 @@ class Recovery:
         self.retries: deque[list[Piece]] = deque()
         self.is_healing = False
         """Whether the budget or the ceiling has yet to return to full, as successes make them."""
-        self._budget = math.inf  # in model calls; capped by the policy
+        self._debt = 0.0  # extra model calls that have not been earned back
+        self._debts: dict[Hashable, float] = {}  # the same by group, the latest to change last
         self._ceiling_before_failure = self.ceiling
         self._patience = _FIRST_PATIENCE
         self._successes = 0
@@ -40,8 +44,7 @@ class Recovery:
         self._policy = policy
         self.ceiling = self._whole_bucket(min(self.ceiling, size)) if is_lowered else size
         self._ceiling_before_failure = self.ceiling
-        self._most_budget = max(2 * size, 32)
-        self._budget = min(self._budget, self._most_budget)
+        self._most_debt = max(2 * size, 32)  # of one group
         self.is_healing = True
 
     def waiting(self) -> list[Request]:
@@ -64,10 +67,9 @@ class Recovery:
             self.retries.popleft()
 
     def succeeded(self, batch: Batch) -> None:
-        earned = _CALLS_EARNED_BY_A_SUCCESS * len(batch.pieces)
-        self._budget = min(self._most_budget, self._budget + earned)
+        self._charge(batch.group, -_CALLS_EARNED_BY_A_SUCCESS * len(batch.pieces))
         lowered = self.ceiling < self._policy.max_batch_size
-        self.is_healing = lowered or self._budget < self._most_budget
+        self.is_healing = lowered or bool(self._debt or self._debts)
         if lowered and batch.padded_rows >= self.ceiling:
             self._successes += 1
             if self._successes >= self._patience:
@@ -81,19 +83,19 @@ class Recovery:
         is_first = batch.reason is not ReleaseReason.RETRY
         if is_first:
             self._ceiling_before_failure = self.ceiling
-            self._budget = min(self._most_budget, self._budget + _CALLS_EARNED_BY_A_FAILURE)
+            self._charge(batch.group, -_CALLS_EARNED_BY_A_FAILURE)
         by_rows = out_of_memory and policy.split_requests and policy.merge
         parts = batch.rows if by_rows else len(requests)
         if out_of_memory and parts > 1:
-            self._lower_ceiling(batch.rows)
+            self._lower_ceiling(batch.padded_rows)
         elif out_of_memory:
             self.ceiling = self._ceiling_before_failure  # the input was at fault, not the size
 
         # A search that cannot reach a single request would help nobody.
         needed = 2 * math.ceil(math.log2(parts)) if is_first else 2
-        if parts == 1 or not policy.isolate_failures or self._budget < needed:
+        if parts == 1 or not policy.isolate_failures or self._budget(batch.group) < needed:
             return [request for request in requests if not request._dropped]
-        self._budget -= 2
+        self._charge(batch.group, 2)
         if by_rows:
             first, second = cut(batch.pieces, (batch.rows + 1) // 2, split=True)
         else:
@@ -102,6 +104,18 @@ class Recovery:
             second = [piece for piece in batch.pieces if piece[0] not in front]
         self.retries.extendleft((second, first))
         return []
+
+    def _budget(self, group: Hashable) -> float:
+        most = self._most_debt
+        return min(most - self._debts.get(group, 0.0), 2 * most - self._debt)
+
+    def _charge(self, group: Hashable, calls: float) -> None:
+        self._debt = max(0.0, self._debt + calls)
+        debt = self._debts.pop(group, 0.0) + calls
+        if debt > 0:
+            self._debts[group] = debt
+            if len(self._debts) > _MOST_DEBTORS:
+                del self._debts[next(iter(self._debts))]
 
     def _lower_ceiling(self, failed_rows: int) -> None:
         size = (failed_rows + 1) // 2

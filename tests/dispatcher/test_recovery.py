@@ -127,3 +127,26 @@ def test_out_of_memory_keeps_requests_whole_with_splitting_off(worker):
     _, large = w.submit(4), w.submit(12)
     assert [batch.rows for batch in w.drain(out_of_memory_above(10))] == [16, 4, 12]
     assert w.failed == [large]
+
+
+def test_an_option_that_always_fails_does_not_end_isolation_for_the_others(worker):
+    w = worker()
+    w.submit_many(640, group="broken")
+    w.drain(lambda batch: ValueError)
+    requests = w.submit_many(32)
+    w.drain(raises_on(requests[5]))
+    assert w.failed == [requests[5]]
+
+
+def test_extra_calls_are_bounded_however_many_groups_fail(worker):
+    w = worker()
+    for group in range(100):
+        w.submit_many(32, group=group)
+    assert len(w.drain(lambda batch: ValueError)) <= 100 + 128 + 25
+
+
+def test_out_of_memory_in_a_bucket_falls_to_the_bucket_below(worker):
+    w = worker(buckets=(1, 4, 32))
+    w.submit(5)
+    w.drain(lambda batch: MemoryError if batch.padded_rows > 4 else None)
+    assert (w.failed, w.dispatcher.batch_ceiling) == ([], 4)
