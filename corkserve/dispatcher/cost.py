@@ -9,6 +9,7 @@ The curve is fitted now and then to the cells of `Timings`.
 - A size whose cell lies clearly off the curve (a bucket, a cliff) gets a correction of its own.
 - One timing that is far off is a stall or a compilation, and is ignored. Two in a row mean that
   the model has changed: the curve is scaled at once, and the old cells keep only its shape.
+- If a smaller batch at once undoes that, the slow ones may have met a `Cliff`.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import math
 from bisect import bisect_left
 
 from corkserve.dispatcher import regression
+from corkserve.dispatcher.cliff import Cliff
 from corkserve.dispatcher.records import NOTICEABLE_S
 from corkserve.dispatcher.timings import MEMORY, Cell, Key, Timings, size_class
 
@@ -44,6 +46,7 @@ class CostModel:
         self.notable_sizes: tuple[int, ...] = buckets
         """Where time is not smooth in rows: the sizes that may be cheaper than a larger one."""
         self._timings = Timings()
+        self._cliff = Cliff(self._timings)
         self._coefficients = [0.0] * 5
         self._corrections: dict[int, float] = {}
         self._pace = 1.0
@@ -76,7 +79,9 @@ class CostModel:
             total = rows * longest if total is None else total
             time_s = self.fixed_s + rows * self.padded_row_s(longest)
             time_s += self._pace * self._coefficients[regression.TOTAL] * total
-        if self._corrections:
+        if rows >= self._cliff.rows:
+            time_s *= self._cliff.height
+        elif self._corrections:
             time_s *= self._corrections.get(size_class(rows), 1.0)
         return time_s
 
@@ -93,7 +98,7 @@ class CostModel:
         """Learn from one batch."""
         rows = self.padded_rows(rows)
         elapsed_s = max(elapsed_s, _SHORTEST_S)
-        key = (size_class(rows), longest.bit_length())
+        key = (size_class(rows), int(longest).bit_length())
         terms = [1.0, rows, total, rows * longest, rows * longest * longest]
         timings = self._timings
         timings.clock += 1
@@ -145,6 +150,9 @@ class CostModel:
         is_settled = cell is not None and cell.is_settled
         is_new_model = self._agreed <= 2
         tolerance = min(0.4 + 3 * self.error, 2.5)
+        if self._cliff.rows < math.inf and self._cliff.is_changed_by(key, miss, tolerance):
+            self._surprise, self._fit_at = None, 0
+            return True
         gain = 1 / min(self._agreed + 2, MEMORY)
         if (cell and cell.count) or self._agreed >= MEMORY:  # a miss on new ground is not noise
             self.error += gain * (min(abs(miss), tolerance) - self.error)
@@ -161,9 +169,12 @@ class CostModel:
             return True
 
         if miss < 0 and is_new_model:  # what little came before was a slow start
+            self._cliff.recovered(key[0])
             self._rescale(miss)
             return True
         if previous and previous[1] * miss > 0 and (previous[0] != key or is_settled):
+            by_size_alone = miss > 0 and not self.length_matters
+            self._cliff.slowed(min(previous[0][0], key[0]) if by_size_alone else 0)
             self._rescale(min(previous[1], miss, key=abs))
             self._agreed = 1
             return True
@@ -191,7 +202,7 @@ class CostModel:
     def _fit(self) -> None:
         timings = self._timings
         timings.forget_old()
-        cells = list(timings.cells.values())
+        cells = self._cliff.cells_below()
         times = [cell.time_s for cell in cells]
         weights = []
         for cell in cells:
@@ -215,6 +226,12 @@ class CostModel:
         )
         self.length_matters = any(self._coefficients[regression.TOTAL :])
         self._correct()
+        cliff = self._cliff
+        if cliff.rows < math.inf:
+            cliff.measure(lambda cell: max(self._curve_s(cell), _SHORTEST_S))
+            if cliff.height > 1 and not self.buckets:
+                edge = int(cliff.rows) - 1
+                self.notable_sizes = (*(size for size in self.notable_sizes if size < edge), edge)
 
     def _draw_line(self) -> None:
         fixed, row, per_total, per_padded, per_squared = self._coefficients

@@ -74,7 +74,7 @@ def _cheapest_range(
     """The shortest and longest of the range that holds `wanted`, in the cheapest cutting."""
     cuts = [0]  # the places where rising `lengths` may be cut
     while cuts[-1] < len(lengths):
-        cuts.append(bisect_right(lengths, lengths[cuts[-1]] * _ALIKE, cuts[-1]))
+        cuts.append(bisect_right(lengths, lengths[cuts[-1]] * _ALIKE, cuts[-1] + 1))
 
     best_s = [0.0]  # for the rows before each cut
     starts = [0]  # and the cut at which their last range starts

@@ -267,3 +267,13 @@ def test_a_ceiling_lowered_for_memory_outlasts_a_change(worker):
     w.drain(lambda batch: MemoryError if batch.rows > 10 else None)
     change(w, max_batch_size=64)
     assert w.dispatcher.batch_ceiling == 8
+
+
+@pytest.mark.parametrize("odd", [-1, 2.5])
+def test_lengths_may_be_negative_or_fractions(worker, odd):
+    lengths = iter([5, 500, 7, 50, 480, 20, 200] * 99)
+    w = worker(lambda rows, longest: 0.005 + 0.0001 * rows * max(longest, 0))
+    w.train(length=lambda: next(lengths))
+    assert w.dispatcher.cost.length_matters
+    w.submit(4, lengths=[odd, odd, 400, 400])
+    assert w.sizes() == [2, 2]
