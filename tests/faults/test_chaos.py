@@ -6,7 +6,7 @@ import uvloop
 from benchmarks.endurance import chaos, soak
 from benchmarks.endurance.subject import APP
 
-# Swaps two rows once, sits on a batch once, and leaks a descriptor, a process and a file.
+# Gives some wrong rows, sits on a batch once, and leaks a descriptor, a process and a file.
 SABOTAGE = """
         self.calls = getattr(self, "calls", 0) + 1
         if self.calls == 3:
@@ -14,7 +14,7 @@ SABOTAGE = """
             tempfile.mkstemp()
             subprocess.Popen(["sleep", "30"], start_new_session=True)
             time.sleep(1.5)
-        if self.calls == 5:
+        if self.calls % 20 == 0:
             rows = ["someone else's", *rows[1:]]
 """
 
