@@ -76,10 +76,12 @@ def test_bench_finds_the_model_and_makes_its_payload(target, tmp_path):
 
 
 @pytest.mark.full
-def test_tune_writes_a_file_that_the_model_is_served_with(target, tmp_path):
-    options = ["--latency-ms=2000", "--workers=1", "--max-batch-size=8"]
-    found = json_of(tmp_path, "tune", target, *options)
-    assert [point["rows"] for point in found["curves"][0]["points"]] == [1, 2, 4, 8]
+@pytest.mark.parametrize(
+    ("flags", "sizes"), [([], [1, 2, 4]), (["--max-batch-size=8"], [1, 2, 4, 8])]
+)
+def test_tune_keeps_to_the_declared_size_and_its_file_is_served(target, tmp_path, flags, sizes):
+    found = json_of(tmp_path, "tune", target, "--latency-ms=2000", "--workers=1", *flags)
+    assert [point["rows"] for point in found["curves"][0]["points"]] == sizes
     with serve(target, tmp_path, env={"BENTOML_CONFIG": "tuned.yaml"}) as server:
         server.wait_for_log(
             f"max_batch_size={found['settings']['max_batch_size']} max_latency_ms=2000"

@@ -40,6 +40,14 @@ class Subject:
     def batching(self) -> BatchingSettings:
         return self.settings.methods[self.method]
 
+    @property
+    def declared_rows(self) -> int | None:
+        """A Triton model's or an Inferless app's own maximum, which may be all that it can take."""
+        for model in self.application.models:
+            if (model.runner, model.method) == (self.runner.name, self.method):
+                return max(1, model.max_batch_size)
+        return None
+
     def worker_counts(self) -> list[int]:
         """The fewest workers that use all of the runner's devices, doubling up to the cores."""
         cpus = min(self.settings.resources.cpu or hardware.usable_cpus(), hardware.usable_cpus())

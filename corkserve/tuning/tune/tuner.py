@@ -82,6 +82,7 @@ class Tuner:
     def _sizes(self, largest_rows: int | None) -> list[int]:
         """A model that has buckets may accept no other size."""
         batching = self.subject.batching
+        largest_rows = largest_rows or self.subject.declared_rows
         if batching.buckets:
             allowed = [size for size in batching.buckets if size <= (largest_rows or size)]
             return allowed or [batching.buckets[0]]
