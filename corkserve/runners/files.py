@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+SCRATCH_PREFIX = "corkserve-call-"
 _LONGEST_NAME_BYTES = 255
 
 
@@ -23,7 +24,7 @@ class Scratch:
 
     def folder(self) -> Path:
         if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="corkserve-call-", dir=self.parent))
+            self._folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self.parent))
         return self._folder
 
     def remove(self) -> None:

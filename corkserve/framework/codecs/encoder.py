@@ -31,8 +31,9 @@ from corkserve.framework.codecs.values import (
     write_tensor,
 )
 from corkserve.framework.signature import Signature
-from corkserve.runners.files import FileContents
+from corkserve.runners.files import SCRATCH_PREFIX, FileContents
 
+_SCRATCH = SCRATCH_PREFIX.encode()
 _ANYTHING = b"*/*"
 _DEFAULT_ACCEPTS = (_ANYTHING, JSON)
 _REPLY_OFFERS = (JSON, NPY, MSGPACK)
@@ -68,7 +69,9 @@ class Encoder:
         is_default = accept in _DEFAULT_ACCEPTS
         if is_default and self._is_always_json and type(result) in _ALWAYS_JSON:
             try:
-                return 200, JSON, self._to_json(self._validate(result), fallback=_to_finite), ()
+                text = self._to_json(self._validate(result), fallback=_to_finite)
+                if text.find(_SCRATCH) < 0:
+                    return 200, JSON, text, ()
             except (ValidationError, PydanticSerializationError):
                 pass  # The general path copes, or explains.
         if response := self._as_file(result):
@@ -120,6 +123,8 @@ class Encoder:
             content_type, data = write_image(result, self.content_type)
             return 200, content_type.encode(), data, ()
         if is_instance(result, libraries.STARLETTE_RESPONSE) and hasattr(result, "body"):
+            if not 200 <= result.status_code <= 599:
+                raise InternalServerError(f"{self._name} must give a status from 200 to 599.")
             own = (b"content-type", b"content-length")
             others = [header for header in result.raw_headers if header[0] not in own]
             declared = dict(result.raw_headers).get(b"content-type", media.BINARY)
@@ -154,23 +159,40 @@ class Encoder:
 
                 return write_json(as_numpy(value))
             try:
-                return self._to_json(value, fallback=_to_finite, warnings=False)
+                text = self._to_json(value, fallback=_to_finite, warnings=False)
             except PydanticSerializationError:
-                return write_json(self._to_python(value))
+                text = write_json(self._to_python(value))
+            return self._without_dead_paths(value, text)
         except PydanticSerializationError as error:
             raise self._unsendable(error) from None
 
     def _write_msgpack(self, value: Any) -> bytes:
         try:
-            return write_msgpack(self._to_python(value))
+            return self._without_dead_paths(value, write_msgpack(self._to_python(value)))
         except (PydanticSerializationError, TypeError, OverflowError) as error:
             raise self._unsendable(error) from None
+
+    def _without_dead_paths(self, value: Any, body: bytes) -> bytes:
+        """Searching the body first spares nearly every result the walk."""
+        if _SCRATCH in body and _holds_scratch_path(self._to_python(value)):
+            raise InternalServerError(
+                f"{self._name} returned a Path inside a list, dict or model, and its file is "
+                "removed when the call ends. Return the Path alone, or the file's contents."
+            )
+        return body
 
     def _to_python(self, value: Any) -> Any:
         return self._serializer.to_python(value, context=PACKING, warnings=False)
 
     def _unsendable(self, error: Exception) -> InternalServerError:
         return InternalServerError(f"The result of {self._name} cannot be serialised: {error}")
+
+
+def _holds_scratch_path(value: Any) -> bool:
+    if isinstance(value, PurePath):
+        return any(part.startswith(SCRATCH_PREFIX) for part in value.parts)
+    items = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(items, list | tuple | set) and any(map(_holds_scratch_path, items))
 
 
 def _to_finite(value: Any) -> Any:

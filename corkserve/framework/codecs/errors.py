@@ -13,6 +13,7 @@ from corkserve.exceptions import CorkserveException, InvalidArgument, Overloaded
 from corkserve.framework.codecs.base import Response
 from corkserve.framework.codecs.libraries import STARLETTE_ERROR, is_instance
 from corkserve.framework.codecs.media import JSON
+from corkserve.runners.link.failures import error_status
 
 _HIDDEN = "The server could not answer this request. Its log has the cause."
 _DENIED = "This request is not authorized."
@@ -63,10 +64,10 @@ def error_response(error: BaseException) -> Response:
     if isinstance(error, ValidationError):
         error = InvalidBody.from_pydantic(error, shorten(error.title, 100))
     if isinstance(error, CorkserveException):
-        status, is_public = int(error.error_code), error.is_public
+        status, is_public = error_status(error.error_code), error.is_public
         message = str(getattr(error, "message", error))
     elif is_instance(error, STARLETTE_ERROR):
-        status, is_public = vars(error)["status_code"], False
+        status, is_public = error_status(vars(error)["status_code"]), False
         message = str(vars(error)["detail"])
     else:
         status, is_public, message = 500, False, ""

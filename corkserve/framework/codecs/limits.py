@@ -17,6 +17,7 @@ class BodyLimits:
     max_nesting: int = DEEPEST_NESTING  # Values above DEEPEST_NESTING act as DEEPEST_NESTING.
     max_multipart_parts: int = 1000  # Also the fields of a URL-encoded form.
     max_image_pixels: int = 80_000_000  # Of all the images in a request together.
+    max_request_rows: int = 100_000
 
 
 _adopted = BodyLimits()
@@ -25,7 +26,12 @@ _adopted = BodyLimits()
 def adopt_limits(settings: LimitSettings) -> None:
     """Each process that reads bodies calls this first. They hold for all its dialects."""
     global _adopted
-    _adopted = BodyLimits(settings.json_nesting, settings.multipart_parts, settings.image_pixels)
+    _adopted = BodyLimits(
+        settings.json_nesting,
+        settings.multipart_parts,
+        settings.image_pixels,
+        settings.request_rows,
+    )
 
 
 def configured_limits() -> BodyLimits:

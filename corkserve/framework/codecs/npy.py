@@ -63,6 +63,11 @@ def _parse_header(
     code = descr[1].decode() if descr[1] is not None else "structured"
     if not _PLAIN_DTYPE.fullmatch(code):
         raise ValueError(f"dtype {code} is not accepted; send booleans, numbers or unicode text")
+    rest = header[10 if header[6] == 1 else 12 :]
+    for found in (descr, order, sizes):
+        rest = rest.replace(found[0], b"", 1)
+    if rest.strip(b"{}, \t\r\n\0"):  # Such as a repeated key, of which NumPy would take the last.
+        raise ValueError("the .npy header must hold descr, fortran_order and shape, once each")
     dtype = np.dtype(code)
     texts = sizes[1].rstrip(b", ").split(b",") if sizes[1].strip() else []
     if len(texts) > 32 or not all(text.strip().isdigit() and len(text) < 16 for text in texts):

@@ -76,8 +76,7 @@ class ApiServer:
         self._tunnel = None
         if application.mounts:
             method = self.pools[application.entry.name].methods[TUNNEL]
-            limit = settings.max_request_bytes
-            self._tunnel = Tunnel(application.mounts, method, self.traffic, limit)
+            self._tunnel = Tunnel(application.mounts, method, self.traffic)
         self.asgi = self._with_middleware(self._dispatch)
         self._on_plain_endpoints: Callable[[Mapping[str, Endpoint]], None] | None = None
         self._v2: Site | None = None

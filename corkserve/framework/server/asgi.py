@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from corkserve.exceptions import CorkserveException
 from corkserve.framework.codecs.base import Body, Headers, Response
 from corkserve.framework.scopes import portable_scope
-from corkserve.framework.server.budget import BodyBudget, too_large
+from corkserve.framework.server.budget import BodyBudget
 from corkserve.framework.server.compression import decompress
 from corkserve.framework.server.exchange import Endpoint, Exchange, with_head
 from corkserve.framework.server.guard import REFUSAL
@@ -37,7 +37,7 @@ class InferenceApp:
         headers = dict(scope["headers"])
         client, budget, inflated_bytes = _AsgiClient(scope), self._budget, 0
         try:
-            sent = body = await read_body(receive, headers, budget.max_request_bytes)
+            sent = body = await read_body(receive)
             if encoding := headers.pop(b"content-encoding", None):
                 body = decompress(sent, encoding, budget)
         except ClientLeft:
@@ -143,18 +143,14 @@ class _StreamExchange(Exchange):
         return self._begun
 
 
-async def read_body(receive: Receive, headers: Headers, max_bytes: int) -> Body:
-    chunks, size = [], 0
-    declared = headers.get(b"content-length", b"").strip()
-    while max(size, int(declared) if declared.isdigit() else 0) <= max_bytes:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise message.get(REFUSAL) or ClientLeft()
+async def read_body(receive: Receive) -> Body:
+    """The guard keeps it within its limits, and says why when it cuts one off."""
+    chunks = []
+    while (message := await receive())["type"] != "http.disconnect":
         chunks.append(message.get("body", b""))
-        size += len(chunks[-1])
-        if not message.get("more_body") and size <= max_bytes:
+        if not message.get("more_body"):
             return bytearray().join(chunks)
-    raise too_large("max_request_size", max_bytes)
+    raise message.get(REFUSAL) or ClientLeft()
 
 
 def address_of(scope: Scope) -> str:

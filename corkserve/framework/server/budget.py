@@ -21,9 +21,9 @@ class BodyBudget:
     def refusal(self, size_bytes: int, held_bytes: int = 0) -> CorkserveException | None:
         """Why a body may not grow to `size_bytes`, of which `held_bytes` are charged already."""
         if size_bytes > self.max_request_bytes:
-            return too_large("max_request_size", self.max_request_bytes)
+            return _too_large("max_request_size", self.max_request_bytes)
         if size_bytes > self.max_queued_bytes:  # Trying again would never help.
-            return too_large("max_queued_size", self.max_queued_bytes)
+            return _too_large("max_queued_size", self.max_queued_bytes)
         if size_bytes - held_bytes > max(self.free_bytes, 0):
             return Overloaded(
                 f"The server holds as much as api_server.max_queued_size allows, "
@@ -33,7 +33,7 @@ class BodyBudget:
         return None
 
 
-def too_large(key: str, max_bytes: int) -> InvalidArgument:
+def _too_large(key: str, max_bytes: int) -> InvalidArgument:
     return InvalidArgument(
         f"The body is larger than api_server.{key}, {max_bytes} bytes. Send less in one request, "
         "or raise that limit.",

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from corkserve.exceptions import CorkserveException, InvalidArgument
 from corkserve.framework.server.connections import Police, Wait
 
-_MOST_PIPELINED = 256
+_MOST_PIPELINED = 1024  # uvicorn would read on, and hold any number.
 
 
 class GeneralProtocol(HttpToolsProtocol):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corkserve.exceptions import CorkserveException
@@ -75,12 +76,13 @@ class _Passing:
     async def through(self, app: ASGIApp, scope: Scope) -> None:
         try:
             await app(scope, self._counted_receive, self._noted_send)
+        except ClientDisconnect:  # From middleware that reads bodies. It is no fault of ours.
+            pass
         except Exception:
             if self._refusal is None or self._has_replied:
                 raise
         finally:
-            self._budget.free_bytes += self._held_bytes
-            self._held_bytes = 0
+            self._release()
         if self._refusal is not None and not self._has_replied:
             await send_error(self._send, self._refusal)
 
@@ -97,7 +99,13 @@ class _Passing:
 
     async def _noted_send(self, message: Message) -> None:
         self._has_replied = True
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self._release()  # Before the client can come back with another.
         await self._send(message)
+
+    def _release(self) -> None:
+        self._budget.free_bytes += self._held_bytes
+        self._held_bytes = 0
 
 
 async def send_error(send: Send, error: BaseException, *extra: tuple[bytes, bytes]) -> None:

@@ -30,7 +30,8 @@ from corkserve.framework.server.tokens import Tokens
 
 _READ_AHEAD_BYTES = 64 * 1024  # Of requests that wait their turn.
 _JOINED_BODY_BYTES = 16 * 1024  # A longer body is not copied to join it to its head.
-_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_STATUS_LINES = {n: f"HTTP/1.1 {n} \r\n".encode() for n in range(200, 600)}
+_STATUS_LINES |= {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _HEAD = b"%b%bcontent-type: %b\r\ncontent-length: %d\r\nx-bentoml-request-id: %016x\r\n%b\r\n"
 
 

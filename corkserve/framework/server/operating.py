@@ -34,7 +34,6 @@ _Handler = Callable[[Request], Awaitable[Response]]
 # Names that a user's own app may well have, and then keeps. Both are also under /corkserve.
 SHORT_PATHS = ("/status", "/status.json")
 _PATIENCE_S = 1.0  # For a worker's answer.
-_LONGEST_BODY_BYTES = 64 * 1024
 _NO_STORE = {"cache-control": "no-store"}
 
 
@@ -172,7 +171,7 @@ class Operating:
 
 
 async def _read(request: Request, kind: type[T]) -> T:
-    body = await read_body(request.receive, dict(request.headers.raw), _LONGEST_BODY_BYTES)
+    body = await read_body(request.receive)
     return msgspec.json.decode(body or b"{}", type=kind)
 
 

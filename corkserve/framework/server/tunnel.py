@@ -32,13 +32,10 @@ class Destination(NamedTuple):
 
 
 class Tunnel:
-    def __init__(
-        self, mounts: Sequence[Mount], method: MethodClient, traffic: Traffic, max_body_bytes: int
-    ) -> None:
+    def __init__(self, mounts: Sequence[Mount], method: MethodClient, traffic: Traffic) -> None:
         self._mounts = [routing.Mount(mount.path, mount.app) for mount in mounts]
         self._method = method
         self._traffic = traffic
-        self._max_body_bytes = max_body_bytes
 
     def find(self, scope: Scope, path: str) -> Destination | None:
         """The first app with a route for the path; failing that, the first mounted above it."""
@@ -69,7 +66,7 @@ class Tunnel:
             if traffic.in_flight > traffic.max_in_flight:
                 text = "The server is at its traffic.max_concurrency. Try again, or raise it."
                 raise CorkserveException(text, error_code=429)
-            body = await read_body(receive, dict(to.scope["headers"]), self._max_body_bytes)
+            body = await read_body(receive)
             await self._relay_http(to, bytes(body), receive, send)
         except ClientLeft:
             pass
