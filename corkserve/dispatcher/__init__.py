@@ -8,13 +8,11 @@ from corkserve.dispatcher.records import (
     DEFAULT_PRIORITY,
     Batch,
     Decision,
-    Load,
     Refusal,
     RefusalReason,
     ReleaseReason,
     Request,
 )
-from corkserve.dispatcher.router import Router
 from corkserve.dispatcher.strategies import Strategy
 from corkserve.dispatcher.waiting import Hold, Release, Waiting
 
@@ -26,13 +24,11 @@ __all__ = [
     "CostModel",
     "Decision",
     "Hold",
-    "Load",
     "Refusal",
     "RefusalReason",
     "Release",
     "ReleaseReason",
     "Request",
-    "Router",
     "Strategy",
     "Waiting",
     "plan_buckets",

@@ -10,7 +10,9 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from corkserve.dispatcher import Batch, CorkDispatcher, Load, Request, Router
+from corkserve.dispatcher import Batch, CorkDispatcher, Request
+from corkserve.dispatcher.records import Load
+from corkserve.dispatcher.router import Router
 from corkserve.tuning.baselines import Baseline, BaselineBatcher
 from corkserve.tuning.scenario import Outcome, Scenario
 from corkserve.tuning.traffic import Callers, Traffic

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from corkserve.dispatcher import Router
+from corkserve.dispatcher.router import Router
 from corkserve.exceptions import DeadlineExceeded
 from corkserve.runners.files import Scratch
 from corkserve.runners.link import messages

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any, Protocol
 
-from corkserve.dispatcher import Load
+from corkserve.dispatcher.records import Load
 from corkserve.exceptions import InternalServerError
 from corkserve.observability.logs import log
 from corkserve.runners.link import messages

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from corkserve.dispatcher import Router
+from corkserve.dispatcher.router import Router
 from corkserve.exceptions import Overloaded, WorkerLost
 from corkserve.runners.deployment import Deployment, batch_policy, is_retried
 from corkserve.runners.description import MethodDescription

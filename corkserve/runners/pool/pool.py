@@ -8,7 +8,7 @@ import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from corkserve.dispatcher import Load
+from corkserve.dispatcher.records import Load
 from corkserve.exceptions import WorkerLost
 from corkserve.runners.deployment import Deployment, takes_slot
 from corkserve.runners.description import RunnerDescription
