@@ -19,7 +19,6 @@ __all__ = [
     "InternalServerError",
     "InvalidArgument",
     "MissingDependencyException",
-    "ModelError",
     "NotFound",
     "Overloaded",
     "RemoteException",
@@ -100,7 +99,10 @@ class RowCountError(CorkserveException):
 
 
 class ModelError(CorkserveException):
-    """A model failed one request, with a message that it wrote for that request's caller."""
+    """A Triton model failed one request, with a message that it wrote for that request's caller.
+
+    It is not for users' code. It is here because only this module's classes can cross a link.
+    """
 
     is_public = True
 

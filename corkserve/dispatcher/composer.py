@@ -25,6 +25,7 @@ class Composer:
         self._cost = cost
         self._forecast = forecast
         self._split = policy.split_requests
+        self._whole_rows = policy.max_batch_size if policy.splits_only_oversize else 0
         self._cap = policy.max_batch_cost or math.inf
         self._rearranges = rearranges
         self._may_probe = rearranges  # once
@@ -41,23 +42,24 @@ class Composer:
         cost, forecast, head = self._cost, self._forecast, lineup.head
         wanted = min(size, lineup.rows)
         by_length = cost.length_matters and cost.trusted and head.lengths is not None
+        split, is_in_order = self._split, False
+        if self._whole_rows:  # Only the head is ever cut, so nothing may overtake it.
+            split, is_in_order = split and head._left > self._whole_rows, True
         if cost.needs_small_timing and self._may_probe and wanted > 1:
             self._may_probe = False
             shortest = min(islice(lineup.live(), wanted), key=lambda r: max(r.lengths or [0]))
-            pieces, rows = fill([shortest], 1, self._split)
+            pieces, rows = fill([head if is_in_order else shortest], 1, split)
             keep_time = False
             reason = ReleaseReason.EXPLORING
-        elif by_length and self._rearranges and wanted > 1:
-            pieces = similar_lengths(
-                lineup, size, cost, forecast.overhead_s, self._split, self._cap
-            )
+        elif by_length and self._rearranges and wanted > 1 and not is_in_order:
+            pieces = similar_lengths(lineup, size, cost, forecast.overhead_s, split, self._cap)
             rows = count_rows(pieces)
             if rows < wanted:
                 reason = ReleaseReason.SIMILAR_LENGTHS
         else:
             if self._rearranges and forecast.full_s > 2 * NOTICEABLE_S:
                 wanted, reason = self._resize(lineup, wanted, reason)
-            pieces, rows = fill(lineup, wanted, self._split)
+            pieces, rows = fill(lineup, wanted, split)
 
         limit = rows
         if self._cap < math.inf:
@@ -76,7 +78,7 @@ class Composer:
             if timely < limit:
                 limit, reason = timely, ReleaseReason.DEADLINE
         if limit < rows:
-            pieces = cut(pieces, limit, self._split)[0]
+            pieces = cut(pieces, limit, split)[0]
             rows = count_rows(pieces)
         return pieces, rows, reason
 

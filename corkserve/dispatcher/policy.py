@@ -18,6 +18,8 @@ class BatchPolicy:
     max_latency_ms: float | None
     """The target from arrival to reply. None sets no target."""
     split_requests: bool = True
+    splits_only_oversize: bool = False
+    """Whether a request that fits in one batch is kept whole, even with `split_requests`."""
     max_queue_size: int | None = None
     max_batch_cost: int | None = None
     """A cap on a batch's rows times its longest row."""

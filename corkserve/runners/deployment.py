@@ -52,6 +52,8 @@ def batch_policy(method: MethodDescription, settings: RunnerSettings, threads: i
         values.update(merge=False, concurrency=threads, max_latency_ms=None)
     if method.is_stream:  # Chunks of two batches could not be put side by side.
         values["split_requests"] = False
+    if method.layout is not None:
+        values["splits_only_oversize"] = method.layout.splits_only_oversize
     return BatchPolicy(**values)
 
 

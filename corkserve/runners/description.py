@@ -33,6 +33,8 @@ class RowLayout:
     # The answer to a request of no rows, for a model that cannot take one.
     empty_result: Callable[[], Any] | None = None
     returns_list: bool = False  # So a tuple that it returns holds rows, not columns.
+    # For a model that is given requests, whose answers to their parts might not join.
+    splits_only_oversize: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,32 +24,39 @@ _STRATEGIES = "corkserve.adapters.triton.strategies"
 
 def load_application(folder: Path) -> Application:
     repository = read_once(folder)
-    runners = [_runner(version) for version in repository.versions]
+    taken = {version.name for version in repository.versions}
+    named = [(version, _runner_name(version, taken)) for version in repository.versions]
+    runners = [_runner(version, name) for version, name in named]
     return Application(
         entry=runners[0],
         routes=(),
         peers=runners[1:],
-        models=[_model(version) for version in repository.versions],
+        models=[_model(version, name) for version, name in named],
         name=folder.name,
         notices=repository.notices,
     )
 
 
-def _runner_name(version: ModelVersion) -> str:
-    return version.name if version.is_highest else f"{version.name}_v{version.version}"
+def _runner_name(version: ModelVersion, model_names: set[str]) -> str:
+    if version.is_highest:
+        return version.name
+    name = f"{version.name}_v{version.version}"
+    while name in model_names:  # `resnet_v1` is a usual name for a model, too.
+        name += "_"
+    return name
 
 
-def _runner(version: ModelVersion) -> RunnerDescription:
+def _runner(version: ModelVersion, name: str) -> RunnerDescription:
     method = MethodDescription(
         _METHOD,
         attrgetter("infer"),
-        layout=RowLayout(("rows",)),
+        layout=RowLayout(("rows",), splits_only_oversize=True),
         batching=batching_of(version),
         route=f"/v2/models/{version.name}/infer",
     )
     workers = {"workers": len(version.devices)}
     return RunnerDescription(
-        _runner_name(version),
+        name,
         functools.partial(_load, version),
         {_METHOD: method},
         config=workers if version.is_count_written else {},
@@ -110,7 +117,7 @@ def _only_set(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value}
 
 
-def _model(version: ModelVersion) -> Model:
+def _model(version: ModelVersion, runner: str) -> Model:
     config = version.config
     batch_axis = (-1,) if config["max_batch_size"] else ()
 
@@ -121,7 +128,7 @@ def _model(version: ModelVersion) -> Model:
     return Model(
         name=version.name,
         version=version.version,
-        runner=_runner_name(version),
+        runner=runner,
         method=_METHOD,
         inputs=[spec(each, is_optional=each["optional"]) for each in config["input"]],
         outputs=[spec(o, labels=version.labels.get(o["name"], ())) for o in config["output"]],
@@ -138,6 +145,6 @@ def _model(version: ModelVersion) -> Model:
 def _schedule(call: Call, priority: int, timeout_us: int) -> None:
     """Triton's `timeout` is no deadline: it covers queueing, and only if the policy allows."""
     if priority:
-        call.priority = min(priority, 2**31)
+        call.priority = priority
     if timeout_us:
         call.queue_timeout_s = timeout_us / 1e6

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from corkserve.adapters.triton.records import Config
-from corkserve.exceptions import InvalidArgument, RowCountError
+from corkserve.exceptions import RowCountError
 from corkserve.framework.v2.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 Row = tuple[Sequence[Any], int]  # The fields of a `Request`, and a row's number in it.
 
 _SMALL_BYTES = 1024  # Larger tensors cross as arrays, which are copied less.
-# A tensor with an empty axis can claim any number of rows, and each would take memory here.
-_MOST_EMPTY_ROWS = 2**14
 _SERVERS_PARAMETERS = frozenset(("binary_data_output", "priority", "timeout"))
 
 
@@ -63,8 +61,6 @@ class Packer:
             parameters = {k: v for k, v in parameters.items() if k not in _SERVERS_PARAMETERS}
         outputs = [each.name for each in request.outputs] if request.outputs else None
         fields = (rows, inputs, request.id or "", parameters, outputs)
-        if rows > _MOST_EMPTY_ROWS and not any(tensor.data for tensor in tensors.values()):
-            raise InvalidArgument(f"The request has {rows} rows and no data.", error_code=413)
         arguments: dict[str, Any] = {"rows": [(fields, number) for number in range(rows)]}
         if not self._is_uniform:  # Only calls whose other arguments are equal share a batch.
             shapes = {n: () if n in self._ragged else t.shape[1:] for n, t in tensors.items()}

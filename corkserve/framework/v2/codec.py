@@ -187,6 +187,8 @@ class InferCodec:
                 f"The first dimension of each input of {self._model.name} is the batch size. "
                 f"They must be equal and above 0, but are {counts}."
             )
+        if 1 not in rows:
+            check_row_count(*rows)
 
     def _check_outputs(self, request: InferRequest) -> None:
         names = set()
@@ -210,6 +212,16 @@ def check_shape(shape: list[int], wanted: tuple[int, ...]) -> None:
         w not in (-1, s) for w, s in zip(wanted, shape, strict=True)
     ):
         raise ValueError(f"its shape is {shape}, but the model takes {list(wanted)}")
+
+
+def check_row_count(rows: int) -> None:
+    """Call it before making an object for each row: in binary, a row may be a single byte."""
+    if rows > (most := configured_limits().max_request_rows):
+        raise InvalidArgument(
+            f"The request has {rows} rows, and api_server.max_request_rows is {most}. "
+            "Send fewer in one request, or raise that limit.",
+            error_code=413,
+        )
 
 
 def bad_input(name: str, error: ValueError) -> InvalidArgument:

@@ -228,3 +228,18 @@ def test_a_live_change_of_strategy_loses_no_request(model):
     model.dispatcher.change_policy(BatchPolicy(max_batch_size=16, max_latency_ms=60_000))
     model.stay_busy(1)
     assert (model.names(), model.refused) == (["ba"], [])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_adaptive_batches_hold_whole_requests_and_keep_to_the_maximum(seed):
+    model, rng = Model({"max_batch_size": 8, "splits_only_oversize": True}), random.Random(seed)
+    sent, ran = {}, {}
+    for name in range(300):
+        sent[name] = rng.choice((1, 3, 3, 5, 20))
+        model.send(name, sent[name], rng.randrange(3), rng.choice("aaab"))
+        for batch in model.batches() if name % 10 == 9 else ():
+            assert batch.rows <= 8
+            for request, start, stop in batch.pieces:
+                assert stop - start == request.rows or request.rows > 8
+                ran.setdefault(request.payload, []).extend(range(start, stop))
+    assert ran == {name: list(range(rows)) for name, rows in sent.items()}

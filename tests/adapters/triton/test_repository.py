@@ -235,3 +235,12 @@ def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(MissingDependencyException, match=r"corkserve\[triton\]"):
         schema.schema.__wrapped__()
+
+
+def test_a_model_may_have_the_name_of_another_model_s_lower_version(tmp_path):
+    files = {"1/model.py": DOUBLER, "2/model.py": DOUBLER}
+    write_model(tmp_path / "a", ONE_FLOAT + "version_policy { all {} }", files)
+    write_model(tmp_path / "a_v1", ONE_FLOAT)
+    application = load_application(tmp_path)
+    assert [model.runner for model in application.models] == ["a_v1_", "a", "a_v1"]
+    assert [runner.name for runner in application.runners] == ["a_v1_", "a", "a_v1"]

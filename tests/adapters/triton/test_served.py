@@ -51,6 +51,7 @@ def server(tmp_path_factory, gate):
     ordered = "instance_group { count: 2 } dynamic_batching { preserve_ordering: true }"
     write_model(root / "queued", wide + QUEUES, {"1/model.py": HELD})
     write_model(root / "ordered", "max_batch_size: 1" + ONE_FLOAT + ordered, {"1/model.py": HELD})
+    write_model(root / "adaptive", wide + "dynamic_batching {}", {"1/model.py": HELD})
     versions = {"1/model.py": DOUBLER, "3/model.py": DOUBLER.replace("2 * x", "3 * x")}
     write_model(root / "versions", ONE_FLOAT + "version_policy { all {} }", versions)
     with serve(".", root.parent, "--model-repository", root.name, env=gate.env) as server:
@@ -64,11 +65,11 @@ def send(server, model, *rows, width=1, **parameters):
     return server.post_later(f"/v2/models/{model}/infer", body)
 
 
-def queue_up(server, *rows, **options):
+def queue_up(server, *rows, model="queued", **options):
     def queued():
-        return server.metric("corkserve_queued_requests", runner_name="queued")
+        return server.metric("corkserve_queued_requests", runner_name=model)
 
-    before, reply = queued(), send(server, "queued", *rows, **options)
+    before, reply = queued(), send(server, model, *rows, **options)
     wait_until(lambda: queued() == before + 1, "the request is queued")
     return reply
 
@@ -138,9 +139,20 @@ def test_no_serving_process_loads_protobuf(server):
         assert "google/_upb" not in libraries, f"{name} loaded protobuf"
 
 
+def test_adaptive_batching_cuts_only_a_request_that_is_too_large(server, gate):
+    replies = [send(server, "adaptive", 1, 2, 3)]
+    busy = gate.next()
+    for rows in ((4, 5, 6), (7, 8, 9), range(10, 16)):
+        replies.append(queue_up(server, *rows, model="adaptive"))
+    busy.release()
+    assert gate.let_through(4) == [[[4, 5, 6]], [[7, 8, 9]], [[10, 11, 12, 13]], [[14, 15]]]
+    assert [value for each in replies for value in data(each)] == [*range(2, 32, 2)]
+
+
 def test_rows_that_hold_nothing_cannot_fill_the_memory(server):
     tensor = {"name": "x", "datatype": "FP32", "shape": [2**30, 0], "data": []}
-    assert server.post("/v2/models/queued/infer", {"inputs": [tensor]}).status_code == 413
+    reply = server.post("/v2/models/queued/infer", {"inputs": [tensor]})
+    assert reply.status_code == 413 and "max_request_rows" in reply.text
 
 
 def test_a_large_request_is_spread_over_the_instances_and_keeps_its_order(server, gate):

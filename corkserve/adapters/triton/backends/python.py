@@ -66,9 +66,7 @@ class _Model(Backend):
             if self._loop is not None:
                 responses = self._loop.run_until_complete(responses)
         except utils.TritonModelException as error:
-            raise ModelError(
-                str(error)
-            ) from error  # It is told only to a request that fails alone.
+            raise ModelError(str(error)) from error  # Told only to a request that fails alone.
         if not isinstance(responses, list) or len(responses) != len(requests):
             found = len(responses) if isinstance(responses, list) else type(responses).__name__
             raise RowCountError(
