@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import re
 import runpy
 import sys
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from corkserve.adapters.inferless import package, schema
 from corkserve.exceptions import ConfigurationError, UnsupportedFeature
 
 _DEFAULT_WINDOW_MS = 500.0
+_IMPORT = re.compile(rb"^(\xef\xbb\xbf)?\s*(import|from)\s[^#\n]*\binferless\b", re.MULTILINE)
 NO_STREAMING = (
     "Inferless's streamed output (IS_STREAMING_OUTPUT, stream_output_handler) is not supported. "
     "Return a dict from infer, or write a corkserve service whose method yields."
@@ -40,7 +42,7 @@ def read_project(folder: Path) -> Project:
     schema_file = folder / "input_schema.py"
     settings = runpy.run_path(str(schema_file)) if schema_file.is_file() else {}
     # An app's imports are heavy. If it declares nothing itself, only its workers need them.
-    if not settings or b"inferless" in (folder / "app.py").read_bytes():
+    if not settings or any(_IMPORT.search(file.read_bytes()) for file in folder.glob("*.py")):
         import_app()
     declared = package.declared
     settings |= declared.get("config", {})

@@ -16,6 +16,7 @@ from typing_extensions import NotRequired
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs.hints import typed_dict
+from corkserve.framework.v2.codec import check_row_count
 from corkserve.framework.v2.model import TensorSpec
 from corkserve.framework.v2.tensor import DATATYPES, Tensor, nest
 
@@ -42,6 +43,7 @@ class Field:
             raise ValueError(f"its shape is {shape}, not {list(self.spec(is_batched).shape)}")
         if (tensor.datatype == "BYTES") != (self.datatype == "BYTES"):
             raise ValueError(f"its datatype is {tensor.datatype}, not {self.datatype}")
+        check_row_count(rows)
         values = tensor.to_texts() if tensor.datatype == "BYTES" else tensor.to_items()
         rows_of_values: list[Any] = nest(values, [rows, *dims[:rank]])
         return rows_of_values

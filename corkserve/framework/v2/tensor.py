@@ -43,7 +43,11 @@ class Tensor(msgspec.Struct, array_like=True, gc=False):
         if isinstance(value, list | tuple | str | bytes | int | float):
             shape, items = flatten(value)
             if not (items and hasattr(items[0], "dtype")):
-                return cls(datatype or _datatype_of(items), shape, items)
+                try:
+                    return cls(datatype or _datatype_of(items), shape, items)
+                except ValueError:  # NumPy's scalars may be among plain ones, as in [0, score].
+                    items = [i.item() if getattr(i, "ndim", None) == 0 else i for i in items]
+                    return cls(_datatype_of(items), shape, items)
         elif not (is_tensor(value) or hasattr(value, "__array__")):
             raise ValueError(f"a value of type {type(value).__name__} is not a tensor")
         return _from_array(value, datatype)

@@ -4,6 +4,7 @@ import os
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from corkserve.adapters.inferless import package
@@ -12,6 +13,7 @@ from corkserve.adapters.inferless.hosting import HostedApp
 from corkserve.adapters.inferless.project import read_project
 from corkserve.exceptions import ConfigurationError, InvalidArgument, UnsupportedFeature
 from corkserve.framework.foreign import find_adapter
+from corkserve.framework.v2.tensor import Tensor
 
 APP = "class InferlessPythonModel:\n    def infer(self, inputs): ...\n"
 SCHEMA = "INPUT_SCHEMA = {'a': {'datatype': 'STRING', 'shape': [1]}}\n"
@@ -29,7 +31,7 @@ def read(tmp_path, monkeypatch):
     monkeypatch.setattr(package, "declared", {})
     with mock.patch.dict(os.environ):
         yield read
-    for name in ("app", "inferless"):
+    for name in ("app", "inferless", "settings_of_app"):
         sys.modules.pop(name, None)
 
 
@@ -114,3 +116,20 @@ def test_a_folder_is_an_app_only_if_it_has_no_service(tmp_path):
     assert find_adapter(tmp_path) == "corkserve.adapters.inferless"
     (tmp_path / "service.py").touch()
     assert find_adapter(tmp_path) is None
+
+
+def test_numbers_from_numpy_among_plain_ones_stay_numbers(read):
+    scores = Tensors(read()).to_outputs([{"a": [0, np.float32(0.5), np.float64(2)]}])["a"]
+    assert (scores.datatype, scores.to_items()) == ("FP64", [0, 0.5, 2])
+
+
+def test_a_config_class_counts_in_a_module_that_the_app_imports(read, tmp_path):
+    config = IMPORTS + "@inferless.config\nclass Config:\n    batch_size = 3"
+    (tmp_path / "settings_of_app.py").write_text(config, encoding="utf-8-sig")
+    assert read("import settings_of_app\n" + APP).batching == window(3, 500)
+
+
+def test_too_many_rows_are_refused_before_any_becomes_an_item(read):
+    tensors = Tensors(read(schema=SCHEMA.replace("STRING", "INT8") + "BATCH_SIZE = 2"))
+    with pytest.raises(InvalidArgument, match="max_request_rows"):
+        tensors.to_arguments({"a": Tensor("INT8", [100_001, 1], bytes(100_001))}, None)

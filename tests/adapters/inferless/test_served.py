@@ -19,6 +19,7 @@ BATCH_SIZE = 3
 BATCH_WINDOW = 30000
 """
 BATCHED_APP = """
+# Its weights are from inferless/some-model.
 import os
 from pathlib import Path
 
