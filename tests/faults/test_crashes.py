@@ -52,7 +52,8 @@ def test_the_only_worker_is_killed_in_mid_batch(server):
 @pytest.mark.parametrize("poison", ["segfault", pytest.param("exit", marks=pytest.mark.full)])
 def test_an_input_that_kills_the_worker_fails_alone(server, poison):
     restarts = server.metric(RESTARTS)
-    ask(server, "hold")
+    # Its answer may still be in the worker at the crash, and then it is retried too.
+    ask(server, f"first-time-hold-{poison}")
     held = server.gate.next()
     replies = {}
     for row in ("a", "b", poison, "c", "d"):
@@ -154,7 +155,7 @@ def test_a_crash_loop_backs_off_shows_in_readyz_and_ends_with_a_fix(tmp_path):
 @pytest.mark.full
 def test_an_input_that_kills_a_dependency_fails_alone_in_its_callers_batch(tmp_path):
     with faulty(tmp_path, service="Front", workers=2) as server:
-        ask(server, "hold")
+        ask(server, "first-time-hold")
         held = server.gate.next()
         replies = {row: ask(server, row) for row in ("a", "b", "exit", "c")}
         wait_for_accepted(server, 5)

@@ -18,6 +18,12 @@ SOURCE = """
     def obey(row):
         if row.startswith("hold"):
             hold(row)
+        elif row.startswith("first-time-hold"):
+            if Path(row).exists():
+                print(row, "ran again")
+            else:
+                Path(row).touch()
+                hold(row)
         elif row == "exit":
             os._exit(3)
         elif row == "segfault":
