@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from http import HTTPStatus
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,7 +19,7 @@ REFUSAL = "corkserve.refusal"
 
 
 class _Unauthorized(CorkserveException):
-    error_code = 401
+    error_code = HTTPStatus.UNAUTHORIZED
     is_public = True
 
 

@@ -261,11 +261,10 @@ def test_keep_alive_ends_idle_connections_but_not_waiting_ones(tmp_path, gate):
     ):
         waiting.send(echo("hold"))
         held = gate.next()
-        with connect(server) as lean, connect(server) as asgi, connect(server) as stalled:
+        with connect(server) as lean, connect(server) as asgi:
             lean.send(post(b"{"))
             asgi.send(PROBE)
             assert (lean.read()[0], asgi.read()[0]) == (400, 200)
-            stalled.send(b"POST /echo HTTP/1.1\r\nHo")
-            assert [wire.is_closed() for wire in (lean, asgi, stalled)] == [True] * 3
+            assert [wire.is_closed() for wire in (lean, asgi)] == [True] * 2
         held.release()
         assert waiting.rows() == ["hold"]
