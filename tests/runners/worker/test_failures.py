@@ -121,7 +121,8 @@ class ForgetfulRefusal(Overloaded):
         lambda rows: ValueError("\udcff"),
     ],
 )
-def test_an_odd_exception_fails_one_caller_and_harms_no_other(make_error):
+def test_an_odd_exception_fails_one_caller_and_harms_no_other(make_error, caplog):
+    caplog.set_level("CRITICAL", "corkserve")  # pytest-xdist cannot report a lone surrogate.
     with recorded(fails_on(1, make_error), max_batch_size=2) as model:
         first, bad, last = model.together([0], [1], [2])
         assert not isinstance(bad.error(), Overloaded | None)
