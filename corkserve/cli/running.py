@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_URL = "http://127.0.0.1:3000"
 _MOST_SHOWN = 200
+_STATUS_PAGE = re.compile(r"(?<!/)(/corkserve)?/status(\.json)?$")  # As copied from a browser.
 
 method_option = click.option(
     "--method", help="Service.method, or either half. Not needed if only one is batched."
@@ -50,7 +52,7 @@ def request(
     """Gets one of the pages under /corkserve, or posts `body` to it."""
     import httpx
 
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/status")
+    url = _STATUS_PAGE.sub("", (url if "://" in url else f"http://{url}").rstrip("/"))
     if token and not (token.isascii() and token.strip().isprintable()):
         raise click.UsageError("The token may hold only printable ASCII characters.")
     try:
@@ -64,14 +66,23 @@ def request(
             trust_env=False,
         )
     except (httpx.HTTPError, httpx.InvalidURL, OSError, OverflowError) as error:
-        raise click.ClickException(f"{url} does not answer: {error}. Is it serving?") from None
+        advice = "Is it serving?"
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            advice = "Name its authority with --ca-file."
+        elif "[SSL" in str(error):
+            advice = "If it does not serve HTTPS, use http://."
+        raise click.ClickException(f"{url} does not answer: {error}. {advice}") from None
     if response.is_success:
         return response
+    if response.status_code == 401:
+        # The server's own words may name the auth token, which is not enough for a change.
+        key = f"api_server.{'auth' if body is None else 'admin'}_token"
+        problem = "refused that token" if token else "needs a token"
+        raise click.ClickException(f"{url} {problem}. Give its {key} with --token.")
     try:
         text = response.json()["error"]
     except (ValueError, KeyError, TypeError):
         text = (
             f"{response.text[:_MOST_SHOWN]!r}. Give the URL of a corkserve server, with no route."
         )
-    advice = " Give it with --token." if response.status_code == 401 else ""
-    raise click.ClickException(f"{url} answered {response.status_code}: {text}{advice}")
+    raise click.ClickException(f"{url} answered {response.status_code}: {text}")

@@ -10,8 +10,9 @@ import click
 
 from corkserve.cli import running
 
-# A key as `corkserve doctor` prints it.
-_FULL_KEY = re.compile(r"(?:services|runners)\.(.+)\.methods\.([^.]+)\.(batching\..+)")
+# A key as `corkserve doctor` prints it, or the same for a service with one batched method.
+_FULL_KEY = re.compile(r"(?:services|runners)\.(.+?)(?:\.methods\.([^.]+))?\.(batching\..+)")
+_NEEDS_RESTART = re.compile(r"(services|runners|api_server|traffic|workers|threads)\b")
 
 
 @click.command()
@@ -29,13 +30,20 @@ def set(
     batching: dict[str, str | None] = {}
     for change in changes:
         key, has_value, value = change.partition("=")
+        if not has_value and ":" in change:
+            raise click.UsageError(f"Name the server as --url {change}.")
         if not has_value:
             raise click.UsageError(f"{change} has no value. Write it as max_batch_size=16.")
         if full := _FULL_KEY.fullmatch(key):
-            named, key = f"{full[1]}.{full[2]}", full[3]
+            named, key = ".".join(filter(None, full.group(1, 2))), full[3]
             if method not in (None, named, full[1], full[2]):
                 raise click.UsageError("Change one method at a time.")
-            method = named
+            method = named if full[2] else method or named
+        elif _NEEDS_RESTART.match(key):
+            raise click.UsageError(
+                f"Only batching settings change while a server runs. Restart it with {key} in "
+                "BENTOML_CONFIG_OPTIONS or its configuration file."
+            )
         batching[key] = None if value in ("", "null") else value
     body = {"method": method, "batching": batching}
     answer = running.request(url, "batching", token, ca_file, body).json()

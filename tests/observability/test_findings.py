@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from corkserve.configuration.resolve import resolve
 from corkserve.framework.planning import lay_out
 from corkserve.framework.targets import load_target
+from corkserve.observability.findings.composition import no_gain
+from corkserve.observability.snapshot import Activity, Curve, Recent
 from tests.support.loading import callers
 from tests.support.serving import serve_source, wait_until
 
@@ -36,7 +39,7 @@ class Serial:
     def call(self, rows: list[int]) -> list[int]:
         return self.hinted.run(rows)
 
-@service(logging={"access": {"enabled": False}})
+@service(logging={"access": {"enabled": False}}, admin_token="t")
 class Clinic:
     @api(batchable=True)
     def healthy(self, rows: list[int]) -> list[int]:
@@ -199,10 +202,24 @@ def test_a_model_whose_cost_is_purely_per_row(server):
     assert "cannot help" in findings(server, "looped")["no_gain"]["title"]
 
 
+@pytest.mark.parametrize(("fixed_ms", "count"), [(0, 1), (4, 0)])
+def test_a_few_stalls_neither_hide_nor_feign_a_cost_per_row(fixed_ms, count):
+    timings = [(rows, fixed_ms + 4.0 * rows) for rows in (1, 15) * 10]
+    timings += [(1, 9.0), (1, 12.0), (15, 400.0)]
+    learned = Curve(1.1, 4.5, 0.15, [])
+    activity = Activity(recent=Recent(calls=len(timings)), curve=learned, timings=timings)
+    method = SimpleNamespace(is_batched=True, name="A.b", section="services.A", workers=1)
+    assert len(list(no_gain(method, activity))) == count
+
+
 def test_padding_from_buckets(server):
     in_turn(server, "bucketed", [[1, 2, 3]] * 10)
     assert list(findings(server, "bucketed")["bucket_waste"]["settings"].values()) == [[3, 16]]
     assert server.metric("corkserve_padded_rows_total", method_name="bucketed") == 130
+    for buckets in ([3, 16], None):
+        change = {"method": "bucketed", "batching": {"buckets": buckets}}
+        server.post("/corkserve/batching", change, headers={"authorization": "Bearer t"})
+        assert findings(server, "bucketed") == {}
 
 
 def test_padding_from_lengths(server):

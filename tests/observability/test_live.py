@@ -147,6 +147,24 @@ def test_a_bad_change_changes_nothing(server, method, batching, code, text):
     assert status(server, "Model.held")["batching"] == before
 
 
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("doctor {url}/status.json", "Model.held: "),
+        ("doctor {url}/corkserve/status/", "Model.held: "),
+        ("doctor {https}", "use http://"),
+        ("set --url {url} max_batch_size=2", "needs a token. Give its api_server.admin_token"),
+        ("set --url {url} --token old max_batch_size=2", "refused that token"),
+        ("set --url {url} {url} max_batch_size=2", "Name the server as --url"),
+        ("set --url {url} services.Pair.workers=3", "Restart it with services.Pair.workers"),
+        ("set --url {url} --token open-sesame services.Pair.batching.max_queue_size=99", "-> 99"),
+    ],
+)
+def test_ordinary_slips_are_understood_or_explained(server, line, text):
+    line = line.format(url=server.url, https=server.url.replace("http", "https"))
+    assert text in CliRunner().invoke(main, line.split()).output
+
+
 def test_the_strategy_can_change_and_change_back(server):
     window = {"strategy": "fixed_window", "strategy_options": {"max_wait_ms": 1}}
     assert window.items() <= change(server, "Pair", **window).json()["batching"].items()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from statistics import median
 
 from corkserve.observability.findings.evidence import ENOUGH, ms, share
-from corkserve.observability.snapshot import Activity, Finding, MethodStatus
+from corkserve.observability.snapshot import Activity, Curve, Finding, MethodStatus
 
 _WORTHWHILE_GAIN = 1.15
 
@@ -55,8 +56,8 @@ def never_overlap(method: MethodStatus, activity: Activity) -> Iterator[Finding]
             "note",
             method.name,
             "Requests never overlap",
-            f"Each of the last {recent.requests} requests came after the one before had been "
-            "answered, so there was nothing to batch it with.",
+            f"Each of the last {recent.requests} requests found its worker idle, so there was "
+            "nothing to batch it with.",
             "No setting helps. Send requests concurrently, or several rows in each. "
             "`corkserve bench --concurrency 1,8,64` shows what that gains.",
         )
@@ -85,15 +86,15 @@ def at_the_cap(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
 
 
 def no_gain(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
-    curve, sizes = activity.curve, {rows for rows, _ in activity.timings}
-    if curve is None or not method.is_batched or activity.recent.calls < ENOUGH:
+    if not method.is_batched or activity.recent.calls < ENOUGH:
         return
-    largest = max(sizes)
+    largest = max(rows for rows, _ in activity.timings)
+    curve = _median_line(activity.timings, largest / 2)
+    # A model that takes microseconds gains from batches all the same, in the server around it.
+    if curve is None or curve.line_ms(1) < 0.5:
+        return
     gain = largest * curve.line_ms(1) / curve.line_ms(largest)
-    # Timings of one size cannot tell a fixed cost from a row's. And a model that takes
-    # microseconds gains from batches all the same, in the server around it.
-    is_known = largest >= 2 * min(sizes) and curve.line_ms(1) >= 0.5
-    if is_known and gain < _WORTHWHILE_GAIN:
+    if gain < _WORTHWHILE_GAIN:
         yield Finding(
             "no_gain",
             "note",
@@ -107,12 +108,30 @@ def no_gain(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
         )
 
 
+def _median_line(timings: list[tuple[int, float]], middle_rows: float) -> Curve | None:
+    """The line through the usual small call and the usual large one.
+
+    The dispatcher's curve follows the latest calls, so a few stalls look like a fixed cost in it.
+    """
+    small = [each for each in timings if each[0] <= middle_rows]
+    large = [each for each in timings if each[0] > middle_rows]
+    if min(len(small), len(large)) < 3:
+        return None
+    few, few_ms = map(median, zip(*small, strict=True))
+    many, many_ms = map(median, zip(*large, strict=True))
+    if many < 2 * few:  # Like sizes cannot tell a fixed cost from a row's.
+        return None
+    per_row_ms = min(max((many_ms - few_ms) / (many - few), 0), many_ms / many)
+    return Curve(max(many_ms - per_row_ms * many, 0), per_row_ms, 0, [])
+
+
 def bucket_waste(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
     recent, buckets = activity.recent, method.batching["buckets"]
     computed = recent.rows + recent.padding_rows
-    if recent.calls < ENOUGH or recent.padding_rows <= 0.3 * computed:
+    # The buckets may have been changed since those calls.
+    padded = sorted(rows for rows, _ in activity.timings if buckets and rows not in buckets)
+    if not padded or recent.calls < ENOUGH or recent.padding_rows <= 0.3 * computed:
         return
-    padded = sorted(rows for rows, _ in activity.timings if rows not in buckets)
     usual = padded[len(padded) // 2]
     yield Finding(
         "bucket_waste",
