@@ -13,7 +13,7 @@ from typing import Any
 from corkserve.adapters.legacy.descriptors.base import IODescriptor, Schema
 from corkserve.adapters.legacy.descriptors.files import Multipart
 from corkserve.exceptions import CorkserveException, RemoteException
-from corkserve.framework.codecs.base import Body, Headers, Response
+from corkserve.framework.codecs.base import Body, Codec, Headers, Response
 from corkserve.framework.codecs.errors import error_response
 from corkserve.framework.codecs.schemas import for_clients, for_openapi
 
@@ -22,7 +22,7 @@ _PREFIX = "BentoService error handling API request: "  # Clients match on it.
 _TRAFFIC_STATUSES = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.GATEWAY_TIMEOUT)
 
 
-class LegacyCodec:
+class LegacyCodec(Codec):
     def __init__(self, takes: IODescriptor, returns: IODescriptor, is_stream: bool) -> None:
         self._takes = takes
         self._returns = returns

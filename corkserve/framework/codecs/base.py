@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -20,19 +20,33 @@ class ResultEncoder(Protocol):
         """Render a result in the form that the request asks for."""
 
 
-# A codec that has a `read_call` is asked that in place of `decode`. It may set the call's urgency,
-# and returns the arguments with the encoder of this one request's result.
-ReadCall = Callable[[Body, Headers, "Call"], tuple[dict[str, Any], ResultEncoder]]
+class Codec:
+    """Turns one route's bodies into keyword arguments, and its results into bodies.
 
+    A codec has either `decode` and `encode`, or `read_call`.
+    """
 
-class Codec(ResultEncoder, Protocol):
-    """Turns one route's bodies into keyword arguments, and its results into bodies."""
+    # Whether its arguments, and whether its result, are only what JSON has.
+    plainness: tuple[bool, bool] = (False, False)
+    reads_calls = False
 
     def decode(self, body: Body, headers: Headers) -> dict[str, Any]:
         """Return every parameter's value, defaults included, or raise a 4xx error."""
+        raise NotImplementedError
+
+    def encode(self, result: Any, headers: Headers) -> Response:
+        raise NotImplementedError
+
+    def read_call(
+        self, body: Body, headers: Headers, call: Call
+    ) -> tuple[dict[str, Any], ResultEncoder]:
+        """With `reads_calls`, for a body that also says how urgent it is and what to reply."""
+        raise NotImplementedError
 
     def encode_chunk(self, item: Any, headers: Headers) -> tuple[bytes, bytes]:
         """Return the content type of a stream, and one of its items as bytes."""
+        raise NotImplementedError
 
     def encode_error(self, error: BaseException) -> Response:
         """Render any error. Only what the caller may see goes into the body."""
+        raise NotImplementedError

@@ -6,7 +6,7 @@ from typing import Any
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs import media
-from corkserve.framework.codecs.base import Response
+from corkserve.framework.codecs.base import Codec, Response
 from corkserve.framework.codecs.compiling import compile_hint
 from corkserve.framework.codecs.decoder import Decoder
 from corkserve.framework.codecs.encoder import Encoder
@@ -26,7 +26,7 @@ from corkserve.framework.signature import Signature
 _BYTES: Schema = {"type": "string", "format": "binary"}
 
 
-class TypedCodec:
+class TypedCodec(Codec):
     """Raises `ConfigurationError` for a hint that cannot be served."""
 
     # Published in /schema.json, so that clients know that they may use the binary ones.
@@ -40,9 +40,9 @@ class TypedCodec:
         self._encoder = Encoder(signature)
         self.plainness = plainness(signature)
         # Bound here and not wrapped, to save a call on every request.
-        self.decode = self._decoder.decode
-        self.encode = self._encoder.encode
-        self.encode_chunk = self._encoder.encode_chunk
+        self.decode = self._decoder.decode  # type: ignore[method-assign]
+        self.encode = self._encoder.encode  # type: ignore[method-assign]
+        self.encode_chunk = self._encoder.encode_chunk  # type: ignore[method-assign]
         # For a dialect that reads and writes bodies by itself.
         self.check_arguments = self._decoder.check
         self.check_result = self._encoder.to_values

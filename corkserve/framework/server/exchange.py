@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import CorkserveException, InvalidArgument
-from corkserve.framework.codecs.base import Body, Codec, Headers, ReadCall, Response, ResultEncoder
+from corkserve.framework.codecs.base import Body, Codec, Headers, Response, ResultEncoder
 from corkserve.framework.server.access_log import AccessLog
 from corkserve.framework.server.telemetry import Sampler, Telemetry, Watch
 from corkserve.observability.logs import log
@@ -83,13 +83,8 @@ class Endpoint:
         self.name = name
         self.path = path
         self.codec = codec
-        # A dialect whose body says more than the arguments: how urgent they are, and what to reply.
-        self.read_call: ReadCall | None = getattr(codec, "read_call", None)
-        self.has_plain_arguments: bool
-        self.has_plain_result: bool
-        self.has_plain_arguments, self.has_plain_result = getattr(
-            codec, "plainness", (False, False)
-        )
+        self.reads_calls = codec.reads_calls
+        self.has_plain_arguments, self.has_plain_result = codec.plainness
         self.method = method
         self.traffic = traffic
         self.meter = meter
@@ -133,10 +128,10 @@ class Exchange(Call):
                 raise CorkserveException(text, error_code=429)
             if is_special:
                 self._read_urgency()
-            if endpoint.read_call is None:
+            if not endpoint.reads_calls:
                 arguments = endpoint.codec.decode(body, headers)
             else:
-                arguments, self.encoder = endpoint.read_call(body, headers, self)
+                arguments, self.encoder = endpoint.codec.read_call(body, headers, self)
             endpoint.method.start(self, arguments, endpoint.has_plain_arguments)
         except Exception as error:
             self.fail_here(error)

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from corkserve.exceptions import InvalidArgument
-from corkserve.framework.codecs.base import Body, Headers, Response
+from corkserve.framework.codecs.base import Body, Codec, Headers, Response
 from corkserve.framework.codecs.errors import error_response, shorten
 from corkserve.framework.codecs.limits import configured_limits
 from corkserve.framework.codecs.values import check_nesting
@@ -23,7 +23,9 @@ _NO_BYTES = memoryview(b"")
 _LAST_PRIORITY = 2**31
 
 
-class InferCodec:
+class InferCodec(Codec):
+    reads_calls = True
+
     def __init__(self, model: Model, last_inference_s: memoryview[float]) -> None:
         self.plainness = model.plainness
         self._model = model

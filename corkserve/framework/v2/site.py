@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from corkserve.framework.application import Application, Route
 from corkserve.framework.codecs.base import Codec
@@ -60,5 +60,4 @@ class Site:
         return own.path if own else next(self._catalog.infer_paths(model))
 
     def _make_codec(self, model: Model) -> Codec:
-        codec = InferCodec(model, last_inference_cell(model, self._ledger))
-        return cast(Codec, codec)  # It has `read_call`, so it is not asked for the rest.
+        return InferCodec(model, last_inference_cell(model, self._ledger))
