@@ -25,7 +25,7 @@ _CELL_BYTES = 8
 
 
 class Series(NamedTuple):
-    names: tuple[str, ...]  # Every name under which it is exposed.
+    names: tuple[str, ...]  # Every name under which it is exposed. With none, it is private.
     kind: Kind
     help: str
     labels: tuple[tuple[str, str], ...]
@@ -91,11 +91,11 @@ class Ledger:
         return self._pages[page][start : start + series.cell_count * _CELL_BYTES].cast("d")
 
 
-def read_ledgers(folder: Path) -> dict[Series, list[float]]:
+def read_ledgers(folder: Path, *, with_unnamed: bool = False) -> dict[Series, list[float]]:
     """Every series, combined over all processes."""
     totals: dict[Series, list[float]] = {}
     for index_path in sorted(folder.glob("*.index")):
-        index = list(_read_index(index_path))
+        index = [each for each in _read_index(index_path) if each[0].names or with_unnamed]
         with index_path.with_suffix(".values").open("rb") as file:
             is_live = not _try_lock(file.fileno(), fcntl.LOCK_SH)
             cells = memoryview(file.read()).cast("d")

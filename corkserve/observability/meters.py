@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import Enum
+from pathlib import Path
 
 from corkserve.dispatcher import RefusalReason, ReleaseReason
-from corkserve.observability.ledger import Kind, Ledger
+from corkserve.observability.ledger import Kind, Ledger, read_ledgers
 
 SERVICE_NAMESPACE = "bentoml_service"
 RUNNER_NAMESPACE = "bentoml_runner"
 API_SERVER_NAMESPACE = "bentoml_api_server"
 CLIENT_LEFT = 499  # The status under which a request is counted if its caller left, as in nginx.
+_TOO_MANY = 429
+_TURNED_AWAY_AT = "When a request last got 429"
 # BentoML's default bounds, which differ between its two generations.
 _SERVICE_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 180)
 _LEGACY_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
@@ -24,6 +28,22 @@ TIME_BOUNDS_S = (0.0005, 0.001, 0.0025, *_SERVICE_BOUNDS_S[:-2])
 def identity_labels(service_name: str, runner_name: str | None) -> dict[str, str]:
     labels = {"service_name": service_name, "service_version": "not available"}
     return labels if runner_name is None else {**labels, "runner_name": runner_name}
+
+
+def turned_away(folder: Path, since: float) -> Counter[str | None]:
+    """How many requests ever got 429, for each runner that has sent one since that Unix time.
+
+    A concurrency limit answers before the method sees the request, so its history lacks these.
+    """
+    counts: Counter[str | None] = Counter()
+    recent = set()
+    for series, cells in read_ledgers(folder, with_unnamed=True).items():
+        labels = dict(series.labels)
+        if series.help == _TURNED_AWAY_AT and cells[0] > since:
+            recent.add(labels.get("runner_name"))
+        elif series.kind == "counter" and labels.get("http_response_code") == str(_TOO_MANY):
+            counts[labels.get("runner_name")] += int(cells[0])
+    return Counter({runner: counts[runner] for runner in recent})
 
 
 class RequestMeter:
@@ -53,6 +73,7 @@ class RequestMeter:
             "When the last request ended",
             identity,
         )
+        self._turned_away_at = ledger.series((), "latest", _TURNED_AWAY_AT, identity)
         # Series that start at zero let `rate` see the first request.
         for status in expected_statuses:
             self._add_status(status)
@@ -64,6 +85,8 @@ class RequestMeter:
         durations[-1] += duration_s
         self.in_progress[0] -= 1
         self._last[0] = time.time()
+        if status == _TOO_MANY:
+            self._turned_away_at[0] = self._last[0]
 
     def _add_status(self, status: int) -> tuple[memoryview[float], memoryview[float]]:
         labels = {**self._labels, "http_response_code": str(status)}

@@ -96,6 +96,7 @@ class MethodStatus(Struct, kw_only=True):
     concurrency: int | None
     concurrency_limits: dict[str, int]  # Each traffic.max_concurrency on the way, by its full key.
     callers: list[Caller]
+    turned_away: int = 0  # Its runner's 429s since the start, if one was recent and it has a limit.
     activity: Activity | None = None  # None before the server has started.
 
     @property

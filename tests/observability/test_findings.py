@@ -12,6 +12,7 @@ from corkserve.framework.planning import lay_out
 from corkserve.framework.targets import load_target
 from corkserve.observability.findings.composition import no_gain
 from corkserve.observability.snapshot import Activity, Curve, Recent
+from tests.support import loading
 from tests.support.loading import callers
 from tests.support.serving import serve_source, wait_until
 
@@ -195,6 +196,9 @@ def test_batches_at_the_cap(server):
     assert findings(server, "capped")["at_the_cap"]["settings"] == {
         "services.Clinic.methods.capped.batching.max_batch_size": 4
     }
+    change = {"method": "capped", "batching": {"max_batch_size": 16}}
+    server.post("/corkserve/batching", change, headers={"authorization": "Bearer t"})
+    assert findings(server, "capped") == {}  # The old calls' waits say nothing of the new size.
 
 
 def test_a_model_whose_cost_is_purely_per_row(server):
@@ -264,6 +268,18 @@ def test_overload_gives_workers_and_a_queue_bound(server):
     call_s = recent["model_s"] / recent["calls"]
     assert workers >= (recent["requests"] + recent["refused"]) / recent["seconds"] * call_s > 1
     assert bound == pytest.approx(workers / call_s * (1 - call_s), abs=1)
+
+
+def test_requests_that_a_concurrency_limit_turns_away(tmp_path):
+    key = "services.Embedder.traffic.max_concurrency"
+    env = {"BENTOML_CONFIG_OPTIONS": f"{key}=2 services.Embedder.batching.max_batch_size=2"}
+    with serve_source(loading.SOURCE, tmp_path, env=env) as server:
+        assert findings(server, "embed") == {}
+        with callers(server, 4) as statuses:
+            wait_until(lambda: statuses.count(429) >= 10)
+        found = findings(server, "embed")["limit_refuses"]
+        assert f"answered {statuses.count(429):,} requests" in found["evidence"]
+        assert found["settings"] == {key: 4}
 
 
 def doctor(*arguments):

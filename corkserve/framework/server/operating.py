@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import functools
 import hmac
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -20,8 +21,9 @@ from corkserve.framework import snapshots
 from corkserve.framework.application import Application
 from corkserve.framework.server.asgi import ClientLeft, read_body
 from corkserve.observability.findings import diagnose
-from corkserve.observability.history import combine
+from corkserve.observability.history import RECENT_S, combine
 from corkserve.observability.logs import log
+from corkserve.observability.meters import turned_away
 from corkserve.observability.snapshot import MethodStatus
 from corkserve.runners import live
 from corkserve.runners.deployment import Deployment, batch_policy
@@ -81,6 +83,13 @@ class Operating:
         answers = dict(zip(self._pools, await asyncio.gather(*asked), strict=True))
         for method in snapshot.methods:
             method.activity = combine([each[method.method] for each in answers[method.runner]])
+        if any(method.concurrency_limits for method in snapshot.methods):
+            folder, since = self._deployment.metrics_folder, time.time() - RECENT_S
+            counts = await asyncio.to_thread(turned_away, folder, since)
+            for method in snapshot.methods:
+                # A legacy API server names no runner.
+                is_front = method.runner == snapshot.methods[0].runner
+                method.turned_away = counts[method.runner] + is_front * counts[None]
         snapshot.findings = diagnose(snapshot)
         return _json(snapshot)
 

@@ -14,6 +14,7 @@ _EXPLAINED_BY = {
     "never_overlap": {"starved_by_threads", "starved_by_limit", "requests_split"},
     "queue_dominates": {"overload", "not_batchable", "batching_disabled", "at_the_cap"}
     | {"fragmented", "no_gain", "requests_split"},
+    "limit_refuses": {"starved_by_limit"},
     "overload": {"target_too_low"},
     "at_the_cap": {"memory_ceiling", "requests_split", "no_gain"},
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from corkserve.observability.findings.evidence import mostly_waits, share
+from corkserve.observability.findings.evidence import ENOUGH, mostly_waits, share
 from corkserve.observability.snapshot import Caller, Finding, MethodStatus, Snapshot
 
 
@@ -83,6 +83,23 @@ def starved_by_limit(method: MethodStatus, _: Snapshot) -> Iterator[Finding]:
         )
 
 
+def limit_refuses(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:
+    limits = method.concurrency_limits
+    first = next(each for each in snapshot.methods if each.runner == method.runner)
+    if limits and method is first and method.turned_away >= ENOUGH:
+        key = min(limits, key=limits.__getitem__)
+        yield Finding(
+            "limit_refuses",
+            "warning",
+            method.name,
+            "A concurrency limit is refusing requests",
+            f"{method.runner} has answered {method.turned_away:,} requests with 429, the last "
+            f"within five minutes. traffic.max_concurrency is {limits[key]}.",
+            "Raise the limit if requests may wait longer. Otherwise add workers or replicas.",
+            {key: 2 * limits[key]},
+        )
+
+
 def concurrency_mismatch(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:
     batched = [m for m in snapshot.methods if m.runner == method.runner and m.is_batched]
     if method.concurrency is None or not batched or method is not batched[0]:
@@ -111,5 +128,6 @@ CHECKS = (
     batching_disabled,
     starved_by_threads,
     starved_by_limit,
+    limit_refuses,
     concurrency_mismatch,
 )

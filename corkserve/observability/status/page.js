@@ -135,7 +135,7 @@ function methodCard(method) {
   const { recent, queued, workers } = method.activity;
   if (!recent.calls && !queued) {
     const why = !method.is_measured ? "Nothing is measured while metrics.enabled is false."
-      : workers ? "No calls in the last five minutes." : "No worker has answered.";
+      : workers ? "No recent calls with these settings." : "No worker has answered.";
     return html("section", "", title, html("p", "quiet", why));
   }
   const charts = method.is_batched && recent.calls ? [costChart, sizeChart] : [];

@@ -80,6 +80,8 @@ class Lane:
             if self.dispatcher is not None:
                 self.dispatcher.change_policy(policy)
             self.policy, self._has_warned_late = policy, False
+            if self.observer is not None:
+                self.observer.forget_calls()
 
     def backlog_s(self, now_s: float, due_s: float) -> float:
         assert self.dispatcher is not None

@@ -111,6 +111,11 @@ class Observer:
     def had_no_rows(self, error: Exception) -> None:
         self._no_rows = str(error), time.monotonic()
 
+    def forget_calls(self) -> None:
+        """Calls made under other settings would give findings about the new ones."""
+        self._history.calls.clear()
+        self._refused = 0
+
     def show_model(self) -> None:
         batches, dispatcher = self._batches, self._lane.dispatcher
         if batches is not None and dispatcher is not None:
