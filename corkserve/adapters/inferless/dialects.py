@@ -25,8 +25,8 @@ class JsonCodec(TypedCodec):
         super().__init__(Signature("infer", (item,), dict[str, Any], is_root_input=True))
         self.plainness = not project.inputs.is_typed, True
         decode, encode = self.decode, self.encode
-        self.decode = lambda body, headers: {"items": [decode(body, headers)[_ITEM]]}
-        self.encode = lambda result, headers: encode(result[0], headers)
+        self.decode = lambda body, headers: {"items": [decode(body, headers)[_ITEM]]}  # type: ignore[method-assign]
+        self.encode = lambda result, headers: encode(result[0], headers)  # type: ignore[method-assign]
 
 
 class Tensors:
