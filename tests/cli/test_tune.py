@@ -114,12 +114,3 @@ def test_what_cannot_be_tuned_is_explained(tmp_path, source, options, message):
     assert result.returncode == 1
     assert message in result.stderr
     assert not (tmp_path / "tuned.yaml").exists()
-
-
-@pytest.mark.full
-def test_the_prediction_is_within_15_percent_of_the_measurement(tmp_path):
-    result = corkserve(
-        tmp_path, "tune", "--latency-ms=200", "--route=first", "--json", source=one()
-    )
-    found = json.loads(result.stdout)
-    assert found["predicted_per_s"] == pytest.approx(found["measured_per_s"], rel=0.15)

@@ -177,7 +177,12 @@ def as_numpy(tensor: Any) -> Array:
     """View any library's tensor as an array. Float types that NumPy lacks widen to float32."""
     if not is_instance(tensor, TORCH_TENSOR):
         return np.asarray(tensor)
-    if tensor.is_floating_point() and str(tensor.dtype)[6:] not in np.sctypeDict:
+    # Not by what NumPy knows: ml_dtypes teaches it bfloat16, which torch still cannot hand over.
+    if tensor.is_floating_point() and str(tensor.dtype)[6:] not in (
+        "float16",
+        "float32",
+        "float64",
+    ):
         tensor = tensor.float()
     array: Array = tensor.to_dense().numpy(force=True)
     return array
