@@ -136,4 +136,5 @@ class LocalProcess:
         if code >= 0:
             return f"exited with status {code}"
         hint = " (out of memory?)" if -code == signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(-code).name}{hint}"
+        names = {each.value: each.name for each in signal.Signals}  # Real-time ones have none.
+        return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"

@@ -78,10 +78,8 @@ class Supervisor:
             launch = functools.partial(LocalProcess.start, each, listener, folder)
             posts.append(Post(each, launch, _restart_counter(ledger, each)))
         self._posts += posts
-        await _all(post.fill() for post in posts)
+        await _all(_fill_and_keep(post) for post in posts)
         log.info("\n  ".join([f"Serving on {sockets.url_of(http, plan.scheme)}", *plan.summary]))
-        for post in posts:  # Also while their callers drain, since accepted work needs them.
-            post.keep()
         await self._renew_on_request(posts)
 
     async def _plan(self, folder: Path) -> Plan:
@@ -113,6 +111,12 @@ class Supervisor:
             timeout_s = max(ends_s - time.monotonic(), 0) + HOOKS_S
             await asyncio.gather(*(post.stop(timeout_s) for post in group))
         self._posts.clear()
+
+
+async def _fill_and_keep(post: Post) -> None:
+    """Kept from the moment it is ready: the others may need it in order to start, or to drain."""
+    await post.fill()
+    post.keep()
 
 
 def _restart_counter(ledger: Ledger, plan: ProcessPlan) -> Callable[[], None]:
