@@ -9,7 +9,9 @@ import pytest
 
 from tests.support.faulty import ask, faulty, wait_for_accepted, wait_for_readiness
 from tests.support.serving import wait_until
+from tests.support.sockets import Line, request
 
+IN_PROGRESS = "bentoml_service_request_in_progress"
 QUEUED = "corkserve_queued_requests"
 RESTARTS = "corkserve_worker_restarts_total"
 
@@ -176,3 +178,29 @@ def test_a_poison_from_one_api_server_condemns_no_request_of_another(tmp_path):
             assert {row: each.result().json() for row, each in replies.items()} == {
                 row: [row] for row in replies
             }
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="needs real-time signals")
+def test_a_worker_killed_by_a_signal_that_has_no_name_is_replaced(server):
+    server.children()["Model:1"].send_signal(signal.SIGRTMIN + 1)
+    server.wait_for_log(f"was killed by signal {signal.SIGRTMIN + 1}")
+
+
+def test_abandoned_requests_do_not_pile_up_for_a_worker_that_reads_nothing(server):
+    api, worker = (server.children()[name] for name in ("api:1", "Model:1"))
+    data = request("/once", b'{"row": "%b"}' % (b"x" * 16_000_000))
+    sizes_bytes = []
+    worker.suspend()
+    try:
+        for _ in range(2):  # The first round fills the link.
+            for _ in range(6):
+                with Line(server, data):
+                    server.wait_for_metric(IN_PROGRESS, 1, endpoint="/once")
+                server.wait_for_metric(IN_PROGRESS, 0, endpoint="/once")
+            sizes_bytes.append(api.memory_info().rss)
+        patient = [ask(server, row) for row in "abc"]
+        wait_for_accepted(server, 3)
+    finally:
+        worker.resume()
+    assert [reply.result().json() for reply in patient] == [["a"], ["b"], ["c"]]
+    assert sizes_bytes[1] - sizes_bytes[0] < 48_000_000

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, Protocol
+from collections import OrderedDict
+from typing import Any, Protocol, cast
 
 from corkserve.dispatcher.records import Load
 from corkserve.exceptions import InternalServerError
@@ -23,6 +24,10 @@ from corkserve.runners.link.messages import (
 )
 from corkserve.runners.link.payload import Payload, unpack
 from corkserve.runners.pool.call import Call
+
+# Bytes that are written cannot be taken back. So when a worker has left this many unread, because
+# it is stopped or its model has the GIL, further calls wait here, where a cancelled one is freed.
+_MOST_UNREAD_BYTES = 64 * 1024 * 1024
 
 
 class Owner(Protocol):
@@ -44,6 +49,8 @@ class Connection(Link):
         self._last_id = 0
         # The methods whose starts the worker reports: of all calls if True, else only of suspects.
         self._announced: dict[str, bool] = {}
+        self._is_backed_up = False
+        self._unsent: OrderedDict[int, messages.Call] = OrderedDict()
 
     def begin(self, call: Call, method: str, payload: Payload) -> None:
         data, buffers = call.payload = payload
@@ -65,7 +72,10 @@ class Connection(Link):
             call.queue_timeout_s,
             call.follow,
         )
-        self.send(message, buffers)
+        if self._is_backed_up:
+            self._unsent[call_id] = message
+        else:
+            self.send(message, buffers)
 
     def ask(self, call: Call, topic: str, arguments: dict[str, Any]) -> None:
         call.connection = self
@@ -77,6 +87,8 @@ class Connection(Link):
         call = self._calls.pop(call_id, None)
         if call is not None:
             call.connection = None
+            if self._unsent:
+                self._unsent.pop(call_id, None)
             if call.router is not None:
                 call.router.done(self, call.rows)
             if self.was_retired and not self._calls:
@@ -91,7 +103,18 @@ class Connection(Link):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        cast(asyncio.Transport, transport).set_write_buffer_limits(_MOST_UNREAD_BYTES)
         self.send(Hello(messages.VERSION, self._owner.has_choice))
+
+    def pause_writing(self) -> None:
+        self._is_backed_up = True
+
+    def resume_writing(self) -> None:
+        self._is_backed_up = False
+        while self._unsent and not self._is_backed_up:
+            call_id, message = self._unsent.popitem(last=False)
+            self.send(message, self._calls[call_id].payload[1])
+            self.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -99,10 +122,11 @@ class Connection(Link):
         # A link that ends in mid-frame may have had notices behind that frame.
         announced = {} if self.is_mid_frame else self._announced
         for call_id in list(self._calls):
+            was_sent = call_id not in self._unsent
             if (call := self.end(call_id)) is not None:
                 of_all = announced.get(call.method)
                 would_know = of_all is not None and (of_all or call.is_suspect)
-                self._owner.on_orphan(call, call.has_started or not would_know)
+                self._owner.on_orphan(call, was_sent and (call.has_started or not would_know))
 
     def on_messages(self, received: list[Message]) -> None:
         for message in received:
