@@ -27,6 +27,7 @@ def test_ten_two_runner_requests_all_succeed_though_every_process_is_signalled(t
 
         assert "shutting down" in server.get("/readyz").text
         assert server.get("/livez").status_code == 200
+        assert server.get("/v2/health/live").status_code == 200  # Its first use adds routes.
         for row in ("small", "x" * 5_000_000):
             refused = httpx.post(f"{server.url}/run", json={"rows": [row]})
             assert (refused.status_code, refused.json()["reason"]) == (503, "shutting_down")

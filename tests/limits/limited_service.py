@@ -1,5 +1,6 @@
 """Served by the tests beside it. With READS_BODIES, middleware reads every body first."""
 
+import asyncio
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -65,6 +66,11 @@ class Limited:
     async def endless(self):
         while True:
             yield "x" * 65536
+
+    @corkserve.api
+    async def silent(self):
+        yield "x"
+        await asyncio.Event().wait()
 
     @corkserve.api(batchable=True)
     def floats(self, x: Annotated[np.ndarray, DType("float32")]) -> np.ndarray:

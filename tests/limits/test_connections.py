@@ -92,6 +92,19 @@ def test_pipelined_requests_are_not_all_read_at_once(hasty):
     assert statuses == [200] * 1025
 
 
+@pytest.mark.parametrize("before", [b"", PROBE], ids=["first", "second"])
+def test_a_stream_ends_when_its_client_leaves_with_more_requests_pipelined(hasty, before):
+    name = "bentoml_service_request_in_progress"
+    with Line(hasty, before + request("/silent", b"{}") + PROBE):
+        hasty.wait_for_metric(name, 1, endpoint="/silent")
+    hasty.wait_for_metric(name, 0, endpoint="/silent")
+
+
+def test_a_length_with_more_digits_than_python_converts(hasty):
+    data = head("/echo", "0" * 5000 + str(len(SMALL))) + SMALL
+    assert ask(hasty, data).text == '["a"]'
+
+
 def test_idle_connections_make_way_for_callers(crowded):
     with contextlib.ExitStack() as stack:
         idle = [stack.enter_context(Line(crowded)) for _ in range(30)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from corkserve.exceptions import CorkserveException, InvalidArgument
 from corkserve.framework.server.connections import Police, Wait
@@ -39,6 +39,14 @@ class GeneralProtocol(HttpToolsProtocol):
         self._bytes_since_progress = 0  # Of a head or of trailers, which the parser holds on to.
         self._is_declining_upgrade = False
         self._refusal: CorkserveException | None = None
+        self._served: RequestResponseCycle | None = None  # `cycle` is the last that has arrived.
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # uvicorn tells only `cycle`, so a stream ahead of it in a pipeline would be left running.
+        if self._served is not None and not self._served.response_complete:
+            self._served.disconnected = True
+            self._served.message_event.set()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         is_idle = not self._begun_s and self.cycle and self.cycle.response_complete
@@ -68,6 +76,8 @@ class GeneralProtocol(HttpToolsProtocol):
         else:
             super().on_headers_complete()
             self._is_in_body = True
+            if not self.pipeline:
+                self._served = self.cycle
 
     def on_body(self, body: bytes) -> None:
         self._bytes_since_progress = 0
@@ -83,6 +93,8 @@ class GeneralProtocol(HttpToolsProtocol):
         self._idle_since_s = time.monotonic()
         if self._begun_s and (self.pipeline or not self._is_in_body):
             self._begun_s = self._idle_since_s  # It was waiting for its turn until now.
+        if self.pipeline:
+            self._served = self.pipeline[-1][0]
         super().on_response_complete()
 
     def resume_writing(self) -> None:

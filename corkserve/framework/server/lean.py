@@ -43,6 +43,7 @@ class LeanRoutes:
         self.budget = budget
         self.police = police
         self.tokens = tokens
+        self._is_open = True
         # uvicorn's `date` and `server`, which it renews each second, and the same as bytes.
         self.default_headers: list[tuple[bytes, bytes]] | None = None
         self.default_lines = b""
@@ -51,8 +52,14 @@ class LeanRoutes:
         self.unwritten: list[tuple[LeanProtocol, bytes, Body]] = []
 
     def add(self, endpoints: Mapping[str, Endpoint]) -> None:
-        for path, endpoint in endpoints.items():
-            self.by_request_line[f"POST {path} HTTP/1.1\r".encode()] = endpoint
+        if self._is_open:
+            for path, endpoint in endpoints.items():
+                self.by_request_line[f"POST {path} HTTP/1.1\r".encode()] = endpoint
+
+    def close(self) -> None:
+        """From now on, every new request is handed over."""
+        self._is_open = False
+        self.by_request_line.clear()
 
     def write_replies(self) -> None:
         replies, self.unwritten = self.unwritten, []
@@ -186,16 +193,16 @@ class LeanProtocol(asyncio.Protocol):
         headers = self._headers = {}
         try:
             self._parser.feed_data(data[:body_start])
+            length = int(headers.get(b"content-length", 0))
         except httptools.HttpParserUpgrade:
             # Java's client offers HTTP/2 with every request, and the parser then skips the body.
             self._parser = httptools.HttpRequestParser(self)
             head, offers = re.subn(rb"(?im)^upgrade:.*\n", b"", data[:body_start])
             (self._read_head if offers else self._hand_over)(head + data[body_start:])
             return
-        except httptools.HttpParserError:
+        except (httptools.HttpParserError, ValueError):  # `int` has a limit on digits.
             self._hand_over(data)
             return
-        length = int(headers.get(b"content-length", 0))
         budget, tokens = self._budget, self._routes.tokens
         if (
             b"transfer-encoding" in headers

@@ -33,7 +33,7 @@ def run_api_server(
     lean_routes = LeanRoutes(api.budget, police, api.tokens)
     api.watch_plain_endpoints(lean_routes.add)
     protocol: Any = functools.partial(LeanProtocol, lean_routes)
-    drain = Drain(api.asgi, api.traffic, api.pools.values(), lean_routes.by_request_line.clear)
+    drain = Drain(api.asgi, api.traffic, api.pools.values(), lean_routes.close)
     config = uvicorn.Config(
         drain.asgi,
         interface="asgi3",
