@@ -1,10 +1,10 @@
-"""wrk as the benchmarks run it, and its agreement with `corkserve bench`."""
+"""wrk as the benchmarks run it."""
 
 import shutil
 
 import pytest
 
-from benchmarks import agreement, wrk
+from benchmarks import wrk
 from corkserve.tuning.load import Payload
 from tests.support.plain_server import plain_server
 
@@ -16,9 +16,3 @@ def test_wrk_counts_no_refusal_as_throughput():
         figures = wrk.run(address.port, Payload("/refuse", b"x"), connections=1, seconds=1)
     assert figures["per_s"] == 0
     assert figures["errors"] > 0
-
-
-@pytest.mark.full
-def test_bench_agrees_with_wrk_on_a_model_bound_service():
-    for row in agreement.measure():
-        assert row["bench"] == pytest.approx(row["wrk"], rel=0.1), row

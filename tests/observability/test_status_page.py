@@ -29,7 +29,7 @@ def test_the_page_draws_a_loaded_server_and_says_when_it_is_gone(tmp_path):
 
         with serve_source(source, tmp_path) as server, contextlib.ExitStack() as load:
             browser.get(f"{server.url}/status")
-            wait_until(lambda: "No calls in the last" in text())
+            wait_until(lambda: "No recent calls" in text())
             assert "no findings" in text() and "Embedder.embed" in text()
             for more in (1, 2, 2, 3, 2, 3, 3, 8, 8):
                 load.enter_context(callers(server, more))

@@ -23,6 +23,9 @@ from corkserve.framework.server.lean import LeanProtocol, LeanRoutes
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.processes.child import Control
 
+# The default, 700, is a few dozen requests in flight, which would set off a collection each turn.
+_YOUNG_OBJECTS = 20_000
+
 
 def run_api_server(
     application: Application, index: int, deployment: Deployment, control: Control
@@ -67,6 +70,7 @@ async def _serve(
         for pool in api.pools.values():
             await pool.all_linked.wait()
         gc.freeze()  # A full collection over everything imported would stall every request.
+        gc.set_threshold(_YOUNG_OBJECTS)
         control.ready(server.stop)
 
     police.open = server.server_state.connections
