@@ -8,7 +8,9 @@ READY := $(VENV)/.installed
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# Tests start hundreds of processes, which would each compile the source where caching is off.
 test: lint
+	$(BIN)/python -m compileall -q corkserve
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # Also the suites that need a peer, a browser or minutes of time.

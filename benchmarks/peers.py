@@ -4,6 +4,7 @@ corkserve gets one too, holding only its required dependencies, so that its star
 memory are measured on the same footing as the others'.
 """
 
+import compileall
 import fcntl
 import os
 import subprocess
@@ -36,6 +37,8 @@ REQUIREMENTS = {
 def python_of(name: str) -> Path:
     """The interpreter of a server's environment, which is installed first if need be."""
     python = _install(name)
+    if name.startswith("corkserve"):  # pip compiles what it installs, but not an editable package.
+        compileall.compile_dir(ROOT / "corkserve", quiet=1)
     link = _site_packages(name) / "shared-torch.pth"
     if name != "torch" and not link.exists():
         _install("torch")

@@ -114,8 +114,9 @@ def figures(suite: str, results: Results) -> str:
     table = markdown(
         ["", *(NAMES[name] for name in servers)], [line for line in lines if any(line[1:])]
     )
-    repeats = max(len(entry["runs"]) for row in results.rows.values() for entry in row.values())
-    notes = [f"Medians of {repeats} interleaved runs, ± half their range."] if repeats > 1 else []
+    counts = {len(entry["runs"]) for row in results.rows.values() for entry in row.values()}
+    repeats = " or ".join(map(str, sorted(counts - {1})))
+    notes = [f"Medians of {repeats} interleaved runs, ± half their range."] if repeats else []
     if "†" in table:
         notes.append("† One short run, from the sweep: this peer was not among the leaders there.")
     if "‡" in table:

@@ -41,9 +41,17 @@ def make_exporter(settings: TracingSettings, signal: str) -> Any:
 
 def make_resource(service_name: str) -> Resource:
     own = {"service.name": service_name, "corkserve.version": __version__}
-    return Resource.create({**own, "process.pid": os.getpid()}).merge(
+    found = Resource.create({**own, "process.pid": os.getpid()}).merge(
         OTELResourceDetector().detect()
     )
+    return _OneResource(found.attributes, found.schema_url)
+
+
+class _OneResource(Resource):
+    """The exporter hashes each span's resource, which the SDK does by writing it out as JSON."""
+
+    def __hash__(self) -> int:
+        return 0
 
 
 def finish_briefly(last_export: Callable[[], object]) -> None:

@@ -35,6 +35,12 @@ class Instruments:
             self._nvtx = torch.cuda.nvtx
             self.wanted += 1
 
+    def concern(self, run: Run) -> bool:
+        """Whether anything wants this run. A followed job that still waits does not."""
+        if self._profile is not None or self._nvtx is not None:
+            return True
+        return FollowedJob in {type(job) for job, _, _ in run.pieces}
+
     @contextlib.contextmanager
     def around(self, run: Run) -> Iterator[None]:
         rows = run.batch.rows if run.batch else run.pieces[0][0].rows

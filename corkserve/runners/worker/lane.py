@@ -194,7 +194,8 @@ class Lane:
         if self.uses_user_loop:
             self.threads.on_user_loop(lambda: self.threads.spawn(self._run_task(run)))
         else:
-            call = self._call_instrumented if self.instruments.wanted else self.execution.call
+            is_wanted = self.instruments.wanted and self.instruments.concern(run)
+            call = self._call_instrumented if is_wanted else self.execution.call
             work = functools.partial(self.threads.context.copy().run, call, run)
             self.threads.run(work, functools.partial(self._settle, run))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from typing import TYPE_CHECKING
 
 from corkserve.dispatcher import Refusal, ReleaseReason
@@ -62,21 +62,18 @@ class Observer:
             return
 
         # A request that was split counts once, with its last row.
-        started_s, late, waits_s, split_rows = now_s - elapsed_s, 0, [], []
+        started_s = now_s - elapsed_s
         waits, latencies, most_rows = meter.waits, meter.latencies, policy.max_batch_size
         # A stream's deadline is for its start.
         judged_s = started_s if self._lane.method.is_stream else now_s
         on_time_s = judged_s - (policy.max_latency_ms or math.inf) / 1000
-        for job, _, stop in pieces:
-            if stop == job.rows:
-                wait_s = started_s - job.arrived_s
-                waits_s.append(wait_s)
-                waits[bisect_left(TIME_BOUNDS_S, wait_s)] += 1
-                latencies[bisect_left(TIME_BOUNDS_S, wait_s + elapsed_s)] += 1
-                if job.arrived_s < on_time_s or job.deadline_s < judged_s:
-                    late += 1
-                if stop > most_rows and policy.merge:
-                    split_rows.append(stop)
+        jobs = [job for job, _, stop in pieces if stop == job.rows]
+        waits_s = [started_s - job.arrived_s for job in jobs]
+        late = len([1 for job in jobs if job.arrived_s < on_time_s or job.deadline_s < judged_s])
+        split_rows = [job.rows for job in jobs if job.rows > most_rows] if policy.merge else []
+        in_order_s = sorted(waits_s)
+        _count_in_buckets(waits, in_order_s, 0.0)
+        _count_in_buckets(latencies, in_order_s, elapsed_s)
         count, wait_s, longest_wait_s = len(waits_s), sum(waits_s), max(waits_s, default=0.0)
         waits[-1] += wait_s
         latencies[-1] += wait_s + count * elapsed_s
@@ -161,3 +158,14 @@ class Observer:
     def _totals(self) -> tuple[float, float, float]:
         latencies, refusals = self.meter.latencies, self.meter.refusals.values()
         return sum(latencies[:-1]), sum(cells[0] for cells in refusals), latencies[-1]
+
+
+def _count_in_buckets(cells: memoryview[float], in_order_s: list[float], added_s: float) -> None:
+    """A batch's times fall in one or two buckets, so each bucket is visited, not each time."""
+    start, count = 0, len(in_order_s)
+    while start < count:
+        bucket = bisect_left(TIME_BOUNDS_S, in_order_s[start] + added_s)
+        bound_s = TIME_BOUNDS_S[bucket] if bucket < len(TIME_BOUNDS_S) else math.inf
+        stop = bisect_right(in_order_s, bound_s - added_s, start + 1)
+        cells[bucket] += stop - start
+        start = stop
