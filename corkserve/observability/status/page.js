@@ -160,7 +160,7 @@ function show({ service, version, methods, findings }) {
   byId("service").textContent = service;
   byId("brand").textContent = `corkserve ${version}`;
   const count = findings.length;
-  showState(count ? "warning" : "good", `live · ${count || "no"} finding${count === 1 ? "" : "s"}`);
+  showState(findings.some(each => each.severity === "warning") ? "warning" : "good", `live · ${count || "no"} finding${count === 1 ? "" : "s"}`);
   // Whoever is copying a setting keeps their selection.
   const selection = getSelection();
   if (selection.isCollapsed || !byId("findings").contains(selection.anchorNode)) {
