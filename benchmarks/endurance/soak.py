@@ -13,6 +13,8 @@ SECONDS = 600.0
 _CALLERS = 96
 _LEAVING_SHARE = 0.01
 _SAMPLES = 20
+_TURNS = 9
+_CONNECTING_S = 0.3
 MOST_GROWTH, MOST_SLOWING = 0.02, 0.10
 
 
@@ -30,8 +32,39 @@ async def run(seconds: float = SECONDS) -> dict[str, Any]:
             per_s = (callers.tally.right - right) / (now_s - start_s)
             samples.append({"s": now_s - began_s, "per_s": per_s, "mb": subject.memory_mb()})
             callers.tally.spans_s.clear()
+        turns = await _beside_a_new_server(callers, seconds / 300)
         await callers.stop()
-        return {**callers.tally.counts(), **await subject.leaks(*at_rest), "samples": samples}
+        counts = {**callers.tally.counts(), **await subject.leaks(*at_rest)}
+        return {**counts, "samples": samples, "turns": turns}
+
+
+async def _beside_a_new_server(old: Callers, turn_s: float) -> dict[str, list[float]]:
+    """A shared machine's speed drifts over minutes. Taking turns tells that from ageing."""
+    old.active = 0
+    async with serving(APP) as twin:
+        new = Callers(twin.port, 1, _LEAVING_SHARE)
+        new.start(_CALLERS)
+        await _turn(new, 2 * turn_s)  # To warm up.
+        turns: dict[str, list[float]] = {"old": [], "new": []}
+        for _ in range(_TURNS):
+            for name, callers in (("old", old), ("new", new)):
+                turns[name].append(await _turn(callers, turn_s))
+        await new.stop()
+    return turns
+
+
+async def _turn(callers: Callers, seconds: float) -> float:
+    """Right answers a second, once the callers have connected."""
+    callers.active = _CALLERS
+    await asyncio.sleep(_CONNECTING_S)
+    start_s, right = time.monotonic(), callers.tally.right
+    await asyncio.sleep(seconds)
+    callers.active = 0
+    return (callers.tally.right - right) / (time.monotonic() - start_s)
+
+
+def share_of_new(turns: dict[str, list[float]]) -> float:
+    return statistics.median(old / new for old, new in zip(turns["old"], turns["new"], strict=True))
 
 
 def change(samples: list[dict[str, float]], figure: str) -> float:

@@ -38,7 +38,17 @@ def of_soak(results: dict[str, Any]) -> str:
         f"{markdown(['Seconds', 'Right answers/s', 'Memory, MB'], lines)}\n\n{_counts(results)}\n\n"
         f"From the second quarter to the last, memory changed by {soak.change(samples, 'mb'):+.1%} "
         f"(at most {soak.MOST_GROWTH:+.0%}) and throughput by {soak.change(samples, 'per_s'):+.1%} "
-        f"(at least {-soak.MOST_SLOWING:+.0%}). {_verdict(results, soak.failures(results))}"
+        f"(at least {-soak.MOST_SLOWING:+.0%}).{_beside_new(results.get('turns'))} "
+        f"{_verdict(results, soak.failures(results))}"
+    )
+
+
+def _beside_new(turns: dict[str, list[float]] | None) -> str:
+    if turns is None:
+        return ""
+    return (
+        f" It then took {len(turns['old'])} turns with a newly started server, and gave "
+        f"{soak.share_of_new(turns):.2f}x its throughput at the median."
     )
 
 
