@@ -103,7 +103,13 @@ class Server:
 
     def children(self):
         """The supervised processes by name, such as "api:1" or "Echo:2"."""
-        return {child.cmdline()[3]: child for child in psutil.Process(self.process.pid).children()}
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            # One may have just ended, or be between its fork and its exec.
+            with contextlib.suppress(psutil.Error):
+                if (command := child.cmdline())[1:2] == ["-c"]:
+                    found[command[3]] = child
+        return found
 
     def wait_for_exit(self):
         code = self.process.wait(PATIENCE_S)
