@@ -19,7 +19,7 @@ def test_no_request_gets_a_5xx_or_an_undocumented_answer(limited, tmp_path):
     with limited() as server:
         command = [SCHEMATHESIS, "run", f"{server.url}/docs.json", "--checks", checks]
         # These wait, never end, or fail on purpose.
-        command += ["--exclude-path-regex", "^/(held|endless|large|same_files|odd_status)$"]
+        command += ["--exclude-path-regex", "^/(held|endless|silent|large|same_files|odd_status)$"]
         command += ["--max-examples", "25", "--seed", "1", "--phases", "coverage,fuzzing"]
         command += ["-H", "X-Deadline-Ms: 60000"]  # With 0, a 503 is the right answer.
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
