@@ -10,7 +10,6 @@ import pytest
 from click.testing import CliRunner
 
 from corkserve.cli import main
-from tests.support.gate import Gate
 from tests.support.loading import callers
 from tests.support.serving import serve_source, wait_until
 
@@ -40,12 +39,6 @@ class Model:
         return await self.pair.to_async.sizes(rows)
 """
 TOKEN = {"authorization": "Bearer open-sesame"}
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

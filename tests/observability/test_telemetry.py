@@ -17,7 +17,6 @@ from corkserve.framework.server.telemetry import Sampler, Telemetry
 from corkserve.observability.otel import choices
 from tests.support import loading
 from tests.support.collector import Collector, attributes
-from tests.support.gate import Gate
 from tests.support.serving import serve_source, wait_until
 
 SOURCE = """
@@ -75,12 +74,6 @@ SIZES = "bentoml.runner.adaptive_batch.size"
 def collector():
     with contextlib.closing(Collector()) as collector:
         yield collector
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

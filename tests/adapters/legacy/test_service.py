@@ -10,7 +10,6 @@ from starlette.testclient import TestClient
 import corkserve as bentoml
 from corkserve.configuration.resolve import resolve
 from corkserve.io import JSON
-from tests.support.gate import Gate
 from tests.support.serving import serve_source, wait_until
 
 HIDDEN = "The server could not answer this request. Its log has the cause."
@@ -110,12 +109,6 @@ SOURCE = """
 
     svc.mount_asgi_app(Starlette(routes=[Route("/pid", mounted)]), "/extra")
 """
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import pytest
 from click.testing import CliRunner
 
 from corkserve.cli import main
-from tests.support.gate import Gate
 from tests.support.serving import serve, wait_until
 from tests.support.triton import DOUBLER, ONE_FLOAT, column, write_model
 from tests.support.v2 import as_inputs, connect
@@ -36,12 +35,6 @@ QUEUES = """
         }
     }
 """
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ from http.client import parse_headers
 
 import pytest
 
-from tests.support.gate import Gate
 from tests.support.serving import PATIENCE_S, serve_source
 
 SOURCE = """
@@ -81,12 +80,6 @@ class Wire:
 
 def connect(server):
     return contextlib.closing(Wire(server))
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from tests.support.bodies import NPY, npy
-from tests.support.gate import Gate
 from tests.support.serving import serve_source
 
 SOURCE = """
@@ -48,12 +47,6 @@ SOURCE = """
 """
 REQUESTS = "bentoml_service_request_total"
 QUEUED = "corkserve_queued_requests"
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from tests.support.gate import Gate
 from tests.support.serving import serve_source, wait_until
 
 SOURCE = """
@@ -80,12 +79,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trust(folder):
     return ssl.create_default_context(cafile=folder / "cert.pem")
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

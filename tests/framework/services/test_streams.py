@@ -3,7 +3,6 @@
 import httpx
 import pytest
 
-from tests.support.gate import Gate
 from tests.support.serving import serve_source, wait_until
 
 SOURCE = """
@@ -81,12 +80,6 @@ class Streams:
         yield "a"
 """
 BOTH = pytest.mark.parametrize("path", ["/sync", "/not_sync"])
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ import tritonclient.http.aio as triton_aio
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from corkserve.framework.v2.tensor import DATATYPES
-from tests.support.gate import Gate
 from tests.support.serving import serve_source, wait_until
 from tests.support.v2 import as_inputs, connect, infer
 
@@ -71,12 +70,6 @@ class Zoo:
     __corkserve__ = Definition
 """
 X = {"x": np.array([[1, 2]], np.float32)}
-
-
-@pytest.fixture(scope="module")
-def gate():
-    with Gate() as gate:
-        yield gate
 
 
 @pytest.fixture(scope="module")
