@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from corkserve.cli.options import working_dir_option
 from corkserve.configuration.resolve import Declared, Resolved, resolve
 
 _MAX_VALUE_WIDTH = 24  # a longer value pushes only its own source to the right
@@ -17,12 +18,7 @@ _MAX_VALUE_WIDTH = 24  # a longer value pushes only its own source to the right
 
 @click.command()
 @click.argument("target", required=False)
-@click.option(
-    "--working-dir",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    default=".",
-    help="The folder that TARGET is imported from.",
-)
+@working_dir_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def config(target: str | None, working_dir: Path, as_json: bool) -> None:
     """Print each effective setting and where it came from.

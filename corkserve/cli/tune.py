@@ -22,6 +22,7 @@ from corkserve.cli.load_options import (
     model_option,
     payload_option,
 )
+from corkserve.cli.options import working_dir_option
 
 if TYPE_CHECKING:
     from corkserve.tuning.tune.subject import Subject
@@ -53,12 +54,7 @@ if TYPE_CHECKING:
     help="The configuration file to write.",
 )
 @click.option("--force", is_flag=True, help="Overwrite that file if it exists.")
-@click.option(
-    "--working-dir",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    default=".",
-    help="The folder that TARGET is imported from.",
-)
+@working_dir_option
 @json_option
 def tune(
     target: str,

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-_SERVER_FOLDER = "_CORKSERVE_SERVER_FOLDER"
+from corkserve.configuration.environment import server_folder
 
 
 def pinned_version(name: str, find_latest: Callable[[], str]) -> str:
@@ -41,5 +41,5 @@ def is_serving() -> bool:
 
 
 def _pin(name: str) -> Path | None:
-    folder = os.environ.get(_SERVER_FOLDER)
-    return Path(folder, f"latest-{name}") if folder and os.path.isdir(folder) else None
+    folder = server_folder()
+    return None if folder is None else folder / f"latest-{name}"

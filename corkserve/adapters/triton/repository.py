@@ -12,11 +12,11 @@ import msgspec
 from corkserve.adapters.triton import checks, completion, instance_groups, support
 from corkserve.adapters.triton.records import ModelVersion, Repository
 from corkserve.adapters.triton.schema import Message, parse, to_json
+from corkserve.configuration.environment import server_folder
 from corkserve.exceptions import ConfigurationError, UnsupportedFeature
 
 _CONFIG = "config.pbtxt"
 _VERSION = re.compile(r"0|[1-9][0-9]*")
-_SERVER_FOLDER = "_CORKSERVE_SERVER_FOLDER"
 
 
 def read_once(folder: Path) -> Repository:
@@ -24,8 +24,7 @@ def read_once(folder: Path) -> Repository:
 
     So a restarted worker agrees with the API servers, and only one process loads protobuf.
     """
-    shared = os.environ.get(_SERVER_FOLDER)
-    if not (shared and os.path.isdir(shared)):
+    if (shared := server_folder()) is None:
         return read(folder)
     note = Path(shared, f"triton-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.json")
     if note.exists():

@@ -35,7 +35,7 @@ class Instruments:
             self._nvtx = torch.cuda.nvtx
             self.wanted += 1
 
-    def concern(self, run: Run) -> bool:
+    def apply_to(self, run: Run) -> bool:
         """Whether anything wants this run. A followed job that still waits does not."""
         if self._profile is not None or self._nvtx is not None:
             return True

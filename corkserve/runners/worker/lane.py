@@ -194,7 +194,7 @@ class Lane:
         if self.uses_user_loop:
             self.threads.on_user_loop(lambda: self.threads.spawn(self._run_task(run)))
         else:
-            is_wanted = self.instruments.wanted and self.instruments.concern(run)
+            is_wanted = self.instruments.wanted and self.instruments.apply_to(run)
             call = self._call_instrumented if is_wanted else self.execution.call
             work = functools.partial(self.threads.context.copy().run, call, run)
             self.threads.run(work, functools.partial(self._settle, run))

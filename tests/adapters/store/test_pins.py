@@ -1,6 +1,7 @@
 import os
 
 from corkserve import picklable_model
+from corkserve.configuration.environment import SERVER_FOLDER_VARIABLE
 from tests.support.serving import serve_source, wait_until
 
 SOURCE = """
@@ -46,7 +47,7 @@ def test_latest_is_one_version_for_as_long_as_a_server_runs(home, tmp_path):
 
 def test_a_save_at_start_up_moves_the_pin(home, tmp_path, monkeypatch):
     save("one")
-    monkeypatch.setenv("_CORKSERVE_SERVER_FOLDER", str(tmp_path))
+    monkeypatch.setenv(SERVER_FOLDER_VARIABLE, str(tmp_path))
     assert picklable_model.get("m").tag.version == "one"
     save("two")
     assert picklable_model.get("m").tag.version == "two"

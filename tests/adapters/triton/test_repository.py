@@ -7,6 +7,7 @@ import pytest
 
 from corkserve.adapters.triton import instance_groups, load_application, schema
 from corkserve.adapters.triton.repository import read, read_once
+from corkserve.configuration.environment import SERVER_FOLDER_VARIABLE
 from corkserve.configuration.resolve import resolve
 from corkserve.exceptions import (
     ConfigurationError,
@@ -224,7 +225,7 @@ def test_empty_dynamic_batching_is_adaptive(tmp_path):
 
 
 def test_a_servers_processes_all_see_what_the_first_one_read(tmp_path, monkeypatch):
-    monkeypatch.setenv("_CORKSERVE_SERVER_FOLDER", str(tmp_path))
+    monkeypatch.setenv(SERVER_FOLDER_VARIABLE, str(tmp_path))
     folder = write_model(tmp_path / "m", BATCHED)
     first = read_once(folder)
     write_model(folder, "not a config", {"2/model.py": DOUBLER})
