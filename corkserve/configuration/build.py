@@ -62,12 +62,22 @@ def server_settings(winners: Winners) -> settings.ServerSettings:
 def runner_settings(
     name: str, winners: Winners, methods: dict[str, settings.BatchingSettings]
 ) -> settings.RunnerSettings:
+    fewest, most = winners["min_workers"], winners["max_workers"]
+    if fewest.value and most.value and fewest.value > most.value:
+        raise ConfigurationError(
+            f"{fewest.source}: min_workers of {name} is {fewest.value}, but max_workers is "
+            f"{most.value} ({most.source}). Lower the one or raise the other."
+        )
     return settings.RunnerSettings(
         name=name,
         workers=winners["workers"].value,
+        min_workers=fewest.value,
+        max_workers=most.value,
+        scale_down_delay_s=winners["scale_down_delay_s"].value,
         threads=winners["threads"].value,
         workers_per_resource=winners["workers_per_resource"].value,
         batch_timeout_s=_batch_timeout_s(winners),
+        heartbeat_timeout_s=winners["heartbeat_timeout_s"].value,
         resources=settings.ResourceSettings(**_below("resources", winners)),
         traffic=_traffic(winners),
         metrics=settings.RunnerMetricsSettings(**_below("metrics", winners)),

@@ -108,13 +108,19 @@ api_server:
 # The processes that run models: those of every @service and of every legacy Runner.
 runners:
   workers: null                   # processes, or cpu_count; null: 1, or by resources for a Runner
+  # On Ray or Kubernetes, the count of workers follows the load between these two.
+  min_workers: null               # null: as many as `workers`
+  max_workers: null
+  scale_down_delay_s: 60          # seconds for which a worker must be spare before it is removed
   threads: 1                      # sync calls at once in one worker, or auto
   workers_per_resource: 1         # for a Runner: workers for each GPU or CPU
   # Seconds after which one call to the model counts as hung, and its worker is replaced. Unless
   # it is set, a longer traffic.timeout raises it.
   batch_timeout_s: 900
-  resources:
+  heartbeat_timeout_s: 10         # seconds of silence after which a link between hosts is given up
+  resources:                      # for all the `workers` together
     cpu: null                     # cores, such as 2 or 500m; null: whatever the machine allows
+    memory: null                  # such as 2Gi; asked of Ray or Kubernetes, and not enforced here
     gpu: null                     # how many devices, or a list of them; also nvidia.com/gpu
 
   traffic:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
+
+SERVER_FOLDER_VARIABLE = "_CORKSERVE_SERVER_FOLDER"
 
 
 def variable_name(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
@@ -18,3 +21,9 @@ def variable(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
     """The value of `CORKSERVE_<name>`, or else of `BENTOML_<name>`, or else None."""
     spelling = variable_name(name, environ)
     return environ[spelling] if spelling else None
+
+
+def server_folder() -> Path | None:
+    """Where the processes of one server agree on something, such as what `latest` means."""
+    folder = os.environ.get(SERVER_FOLDER_VARIABLE)
+    return Path(folder) if folder and os.path.isdir(folder) else None

@@ -95,10 +95,15 @@ SERVER_KEYS = {
 
 RUNNER_KEYS = {
     "workers": kinds.WORKERS.or_null(),
+    "min_workers": kinds.COUNT.or_null(),
+    "max_workers": kinds.COUNT.or_null(),
+    "scale_down_delay_s": kinds.SECONDS_OR_ZERO,
     "threads": kinds.THREADS,
     "workers_per_resource": kinds.POSITIVE,
     "batch_timeout_s": kinds.SECONDS,
+    "heartbeat_timeout_s": kinds.SECONDS,
     "resources.cpu": kinds.CORES.or_null(),
+    "resources.memory": kinds.MEMORY.or_null(),
     "resources.gpu": kinds.GPUS.or_null(),
     **_SHARED,
 }
@@ -164,7 +169,6 @@ _INERT_IN_SERVER = (
 _INERT_IN_RUNNER = (
     *_INERT_EVERYWHERE,
     "resources.gpu_type",
-    "resources.memory",
     "resources.tpu_type",
     "traffic.external_queue",
 )

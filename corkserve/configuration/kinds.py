@@ -122,6 +122,16 @@ def _as_size(value: Any) -> Any:
     return _as_number(value)
 
 
+def _as_memory(value: Any) -> Any:
+    """A bare number is GiB to BentoML and bytes to Kubernetes. No size could be meant as either."""
+    try:
+        number = _as_number(value)
+    except ValueError:
+        return _as_size(value)
+    is_gib = isinstance(number, (int, float)) and number < 2**20
+    return f"{number:f}GiB" if is_gib else number
+
+
 def _as_headers(value: Any) -> Any:
     if isinstance(value, str):
         value = [item.strip().split("=", 1) for item in value.split(",")]
@@ -212,6 +222,7 @@ SIZE = Kind(
     "a number of bytes or a size such as 64MiB",
     _after(_before(Annotated[ByteSize, Field(ge=1)], _as_size), int),
 )
+MEMORY = Kind("a size such as 500Mi or 2Gi", _before(SIZE.annotation, _as_memory))
 TEXT = Kind("text", _text(min_length=1))
 TEXTS = Kind("a list of text", _list_of(_text(min_length=1)))
 SECRET = Kind("text", _text(), secret=True)

@@ -142,7 +142,7 @@ class Layers:
         if kind is None:
             if key != "resources" or value != "system":
                 raise ConfigurationError(f"{where} is a section: put keys below it, not a value.")
-            for resource in ("resources.cpu", "resources.gpu"):
+            for resource in ("resources.cpu", "resources.memory", "resources.gpu"):
                 self._assign(layer, scope, resource, None, entry)
             return
 

@@ -37,6 +37,7 @@ class TrafficSettings:
 @dataclass(frozen=True)
 class ResourceSettings:
     cpu: float | None  # cores
+    memory: int | None  # bytes
     gpu: float | tuple[int, ...] | None  # how many devices, or which
 
 
@@ -52,9 +53,13 @@ class RunnerSettings:
 
     name: str
     workers: int | Literal["cpu_count"] | None  # None: not set
+    min_workers: int | None
+    max_workers: int | None
+    scale_down_delay_s: float
     threads: int | Literal["auto"]
     workers_per_resource: float
     batch_timeout_s: float
+    heartbeat_timeout_s: float
     resources: ResourceSettings
     traffic: TrafficSettings
     metrics: RunnerMetricsSettings

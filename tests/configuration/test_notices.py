@@ -42,10 +42,10 @@ def test_bentoml_keys_with_no_effect_share_one_notice(load):
         api_server: {grpc: {port: 1}, max_runner_connections: 16}
         runners: {logging: {access: {enabled: true}}}
         """,
-        code={"resources": {"memory": "1Gi", "cpu": 1}},
+        code={"resources": {"gpu_type": "nvidia-l4", "cpu": 1}},
     )
     assert resolved.notices == [
-        "These BentoML settings are accepted but have no effect: resources.memory, "
+        "These BentoML settings are accepted but have no effect: resources.gpu_type, "
         "tracing.zipkin, "
         "api_server.grpc, api_server.max_runner_connections, runners.logging."
     ]

@@ -1,0 +1,90 @@
+"""How much of a worker a method's traffic needs, and so how many workers to run.
+
+Busy time cannot say. A model with a fixed cost for each batch is busy all the time at a tenth of its
+capacity, in small batches. So the rows that are offered are priced as efficient batches would run
+them, by the cost model. Only where requests wait or are refused is the price what was really paid,
+since then bigger batches were to be had, and something else kept them small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+TARGET_LOAD = 0.7
+"""Of each worker. The rest is room for bursts, and for the time that a new worker takes to load."""
+
+_MEMORY_S = 5.0
+_CALLS_REMEMBERED = 3  # for a model so slow that most seconds see no call end
+_BACKED_UP_CALLS = 2  # a request that waits for more calls than this has been left out of one
+
+
+class Work(NamedTuple):
+    """A method's totals in one worker, since its start."""
+
+    rows: float = 0  # that ran
+    refused_rows: float = 0
+    requests: float = 0
+    calls: float = 0
+    busy_s: float = 0  # as a share of the worker's threads
+    model_s: float = 0
+    wait_s: float = 0  # summed over requests
+
+
+class LoadEstimate:
+    def __init__(self) -> None:
+        self._before = Work()
+        self._queued_before = 0
+        self._rates = Work()  # each second
+        self._queue_growth = 0.0  # requests each second
+
+    def update(self, work: Work, queued: int, best_row_s: float, elapsed_s: float) -> float:
+        """The share of the worker that is asked for, which may be above 1.
+
+        `best_row_s` is a row's price in an efficient batch, or 0 if that is not known.
+        """
+        call_s = work.model_s / work.calls if work.calls else 0.0
+        gain = 1 - math.exp(-elapsed_s / max(_MEMORY_S, _CALLS_REMEMBERED * call_s))
+        steps = zip(self._rates, work, self._before, strict=True)
+        rates = Work(*(rate + gain * ((new - old) / elapsed_s - rate) for rate, new, old in steps))
+        growth = (queued - self._queued_before) / elapsed_s
+        self._queue_growth += gain * (growth - self._queue_growth)
+        is_stuck = self._queued_before and queued and work.calls == self._before.calls
+        self._before, self._queued_before, self._rates = work, queued, rates
+        return max(self._load(best_row_s), 1.0 if is_stuck else 0.0)
+
+    def _load(self, best_row_s: float) -> float:
+        rates = self._rates
+        if not (rates.rows and rates.requests and rates.calls):
+            return 0.0
+        offered = rates.rows + rates.refused_rows
+        offered += max(self._queue_growth, 0) * rates.rows / rates.requests
+        row_s = rates.busy_s / rates.rows
+        is_backed_up = (
+            rates.wait_s / rates.requests > _BACKED_UP_CALLS * rates.model_s / rates.calls
+        )
+        is_refusing = rates.refused_rows > (1 - TARGET_LOAD) / 10 * rates.rows
+        if best_row_s and not (is_backed_up or is_refusing):
+            row_s = min(row_s, best_row_s)
+        return offered * row_s
+
+
+class Autoscaler:
+    """Grows at once, and shrinks only to the most that was needed in the last `delay_s`."""
+
+    def __init__(self, fewest: int, most: int, delay_s: float) -> None:
+        self._fewest, self._most, self._delay_s = fewest, most, delay_s
+        self._needs: deque[tuple[float, int]] = deque()  # Each is above all that are later.
+
+    def wanted(self, load: float, workers: int, now_s: float) -> int:
+        """`load` is summed over the methods and the `workers`, which include any that load."""
+        needs, need = self._needs, math.ceil(load / TARGET_LOAD)
+        if not needs:  # The count at the start gets its time too.
+            needs.append((now_s, workers))
+        while needs and (needs[-1][1] <= need):
+            needs.pop()
+        needs.append((now_s, need))
+        while needs[0][0] < now_s - self._delay_s:
+            needs.popleft()
+        return min(max(needs[0][1], self._fewest), self._most)
