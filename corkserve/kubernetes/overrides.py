@@ -1,0 +1,105 @@
+"""Carries the configuration that is in force here to the pods, without its secrets.
+
+Code and defaults are in the image. Whatever won over them, from a file or a variable, goes into
+one `CORKSERVE_CONFIG_OVERRIDES`. It is part of the pod's template, so a change rolls the pods, and
+a rollback brings the old settings back. A secret is replaced by a variable that a Secret fills.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from corkserve.configuration import keys
+from corkserve.configuration.kinds import expand_variables
+from corkserve.configuration.resolve import Declared, Resolved
+from corkserve.kubernetes.sizing import Size
+
+TLS_FOLDER = "/etc/corkserve/tls"
+AUTHORITY_FILE = "ca.crt"
+_TLS_FILES = {"certfile": "tls.crt", "keyfile": "tls.key", "ca_certs": "client-ca.crt"}
+_SERVER = "api_server."
+_DECIDED_BY_FLAGS = (f"{_SERVER}http.host", f"{_SERVER}http.port")
+
+
+class Overrides:
+    def __init__(self, resolved: Resolved, declared: Sequence[Declared]) -> None:
+        self.secrets = _variables_in_code(declared)  # Variables that must come from the Secret.
+        self.tls_files: list[str] = []
+        self._settings = resolved.settings
+        self._values: dict[str, Any] = {}
+        # The entry service's own keys carry its traffic. As the server's, they would reach further.
+        has_own_traffic = declared[0].kind == "service"
+        for key, effective in resolved.values.items():
+            is_repeated = has_own_traffic and key.startswith(f"{_SERVER}traffic.")
+            if effective.source not in ("default", "code") and not is_repeated:
+                self._carry(key, effective.value)
+        if self._settings.server.ssl.enabled:
+            self._mount_certificates()
+
+    def fit(self, runner: str, size: Size) -> None:
+        """A pod sees all of its node's cores, and only its own GPUs, numbered from 0."""
+        self._values[f"runners.{runner}.resources.cpu"] = size.cpu
+        if isinstance(self._settings.runners[runner].resources.gpu, tuple):
+            self._values[f"runners.{runner}.resources.gpu"] = size.gpus
+
+    def as_json(self) -> str:
+        return json.dumps(self._values, indent=2)
+
+    def _carry(self, full_key: str, value: Any) -> None:
+        section, _, key = full_key.partition(".")
+        if section != "api_server":
+            # A rule for buckets is shown beside the sizes that it gave, and those are enough.
+            if f".{keys.BUCKETS}." not in key:
+                self._values[f"runners.{key}"] = _literal(value)  # `services` reaches the server.
+        elif keys.SERVER_KEYS[key].secret and value is not None:
+            variable = full_key.replace(".", "_").upper()
+            self._values[full_key] = f"${{{variable}}}"
+            self.secrets.append(variable)
+        elif full_key not in _DECIDED_BY_FLAGS:
+            self._values[full_key] = _literal(value)
+
+    def _mount_certificates(self) -> None:
+        self.tls_files.append(AUTHORITY_FILE)
+        for key, file in _TLS_FILES.items():
+            if key != "ca_certs" or self._settings.server.ssl.ca_certs:
+                self._values[f"{_SERVER}ssl.{key}"] = f"{TLS_FOLDER}/{file}"
+                self.tls_files.append(file)
+
+
+def _literal(value: Any) -> Any:
+    """Its variables were filled in here, so what still looks like one is text."""
+    if isinstance(value, str):
+        return value.replace("${", "$${")
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    return value
+
+
+def _variables_in_code(declared: Sequence[Declared]) -> list[str]:
+    """The `${NAME}`s in decorators' arguments that are set here. The pods read them afresh."""
+    environ = _WatchedEnviron()
+    for each in declared:
+        for arguments in (each.code, *each.methods.values()):
+            expand_variables(dict(arguments), environ, each.name)
+    return sorted(environ.read)
+
+
+class _WatchedEnviron(Mapping[str, str]):
+    def __init__(self) -> None:
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> str:
+        value = os.environ[name]
+        self.read.add(name)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(os.environ)
+
+    def __len__(self) -> int:
+        return len(os.environ)

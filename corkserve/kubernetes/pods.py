@@ -1,0 +1,124 @@
+"""One workload's pod: its command, variables, probes, resources and the time that it has to end."""
+
+from __future__ import annotations
+
+import math
+import ssl
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from corkserve.kubernetes.overrides import AUTHORITY_FILE, TLS_FOLDER
+from corkserve.kubernetes.release import PORT, Release, Workload
+from corkserve.runners.processes.post import HOOKS_S
+
+CONTAINER = "corkserve"
+PAUSE_S = 10  # Before SIGTERM, for proxies and load balancers to learn that the pod is leaving.
+STARTUP_S = 1800  # For imports and `on_deployment` hooks. A pod is alive while its model loads.
+_STOP_RANKS = 3  # What listens, the workers and the planner stop in turn, each with its hooks.
+_EXIT_S = 5
+_GPU = "nvidia.com/gpu"
+
+
+def template(release: Release, workload: Workload, labels: Mapping[str, str]) -> dict[str, Any]:
+    drain_s = release.server.graceful_shutdown_s + _STOP_RANKS * HOOKS_S
+    spec = {
+        "terminationGracePeriodSeconds": math.ceil(PAUSE_S + drain_s + _EXIT_S),
+        # Or each Service in the namespace sets variables, such as CORKSERVE_PORT=tcp://...
+        "enableServiceLinks": False,
+        "automountServiceAccountToken": False,
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [_container(release, workload)],
+    }
+    if workload.size.gpus:
+        spec["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    if release.tls_files:
+        # Listed, so that a missing file is an event that names it, and no crash loop.
+        items = [{"key": file, "path": file} for file in release.tls_files]
+        secret = {"secretName": release.tls_secret_name, "items": items}
+        spec["volumes"] = [{"name": "tls", "secret": secret}]
+    metadata = {"labels": labels}
+    if release.server.metrics.enabled:
+        metadata["annotations"] = {
+            "prometheus.io/scrape": "true",
+            "prometheus.io/scheme": scheme(release),
+            "prometheus.io/port": str(PORT),
+            "prometheus.io/path": "/metrics",
+        }
+    return {"metadata": metadata, "spec": spec}
+
+
+def scheme(release: Release) -> str:
+    return "https" if release.server.ssl.enabled else "http"
+
+
+def thousandths(amount: float) -> str:
+    count = max(1, round(1000 * amount))
+    return f"{count}m" if count % 1000 else str(count // 1000)
+
+
+def _container(release: Release, workload: Workload) -> dict[str, Any]:
+    container = {
+        "name": CONTAINER,
+        "image": release.image,
+        "command": ["corkserve"],
+        "args": [_literal(argument) for argument in workload.arguments],
+        "env": list(_variables(release, workload)),
+        "ports": [{"name": "corkserve", "containerPort": PORT}],
+        "resources": _resources(workload),
+        "startupProbe": _probe(release, workload, "/livez", 2, STARTUP_S // 2),
+        "readinessProbe": _probe(release, workload, "/readyz", 2, 3),
+        "livenessProbe": _probe(release, workload, "/livez", 10, 6),
+        "lifecycle": {"preStop": {"sleep": {"seconds": PAUSE_S}}},  # Needs no shell in the image.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    if release.tls_files:
+        container["volumeMounts"] = [{"name": "tls", "mountPath": TLS_FOLDER, "readOnly": True}]
+    return container
+
+
+def _variables(release: Release, workload: Workload) -> Iterator[dict[str, Any]]:
+    yield {"name": "CORKSERVE_CONFIG_OVERRIDES", "value": _literal(release.overrides)}
+    if release.tls_files:
+        yield {"name": "CORKSERVE_RUNNER_CA_FILE", "value": f"{TLS_FOLDER}/{AUTHORITY_FILE}"}
+    if not workload.size.gpus:  # CUDA images would otherwise show it all of its node's GPUs.
+        yield {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+    for name in workload.secrets:
+        reference = {"name": release.secret_name, "key": name}
+        yield {"name": name, "valueFrom": {"secretKeyRef": reference}}
+
+
+def _literal(text: str) -> str:
+    """The kubelet expands `$(NAME)` in arguments and values, and turns `$$` into `$`."""
+    return text.replace("$", "$$")
+
+
+def _resources(workload: Workload) -> dict[str, Any]:
+    size = workload.size
+    requests = {"cpu": thousandths(size.cpu)}
+    if size.memory_bytes:
+        mebibytes = math.ceil(size.memory_bytes / 2**20)
+        requests["memory"] = f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes // 1024}Gi"
+    if size.gpus:
+        requests[_GPU] = str(size.gpus)
+    # Not CPU: throttling stalls a batch halfway, and thread counts follow the request anyway.
+    # Nor an API server's memory, which depends on the user's imports and on the bodies in flight.
+    limits = {name: amount for name, amount in requests.items() if name != "cpu"}
+    return {"requests": requests} | ({"limits": limits} if limits and workload.runner else {})
+
+
+def _probe(
+    release: Release, workload: Workload, path: str, period_s: int, failures: int
+) -> dict[str, Any]:
+    server = release.server
+    check: dict[str, Any] = {
+        "httpGet": {"path": path, "port": PORT, "scheme": scheme(release).upper()}
+    }
+    if server.ssl.enabled and server.ssl.cert_reqs == ssl.CERT_REQUIRED and not workload.runner:
+        check = {"tcpSocket": {"port": PORT}}  # The kubelet has no client certificate to show.
+    return {
+        **check,
+        "periodSeconds": period_s,
+        "timeoutSeconds": math.ceil(server.runner_probe.timeout_s) + 4,
+        "failureThreshold": failures,
+    }

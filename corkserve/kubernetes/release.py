@@ -1,0 +1,155 @@
+"""Decides what runs on the cluster: a workload for the API server, and one for each runner."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from corkserve.configuration.resolve import resolve
+from corkserve.configuration.settings import RunnerSettings, ServerSettings, Settings
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.application import Application
+from corkserve.framework.targets import load_target, locate
+from corkserve.kubernetes import names, sizing
+from corkserve.kubernetes.overrides import Overrides
+from corkserve.runners.deployment import takes_slot
+from corkserve.runners.description import RunnerDescription, callers_first
+
+PORT = 3000  # Of every container. Only the API's Service shows `http.port`, which may be 80.
+TOKEN_VARIABLE = "CORKSERVE_RUNNER_TOKEN"
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][-.\w]*", re.ASCII)  # Also fit to be a Secret's key.
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str  # Of its Deployment, its Service and its autoscaler.
+    runner: RunnerSettings | None  # None: the API server.
+    arguments: Sequence[str]  # Of `corkserve`.
+    secrets: Sequence[str]  # Its variables that come from the release's Secret.
+    size: sizing.Size
+    reports_load: bool = False
+
+
+@dataclass(frozen=True)
+class Release:
+    name: str
+    image: str
+    server: ServerSettings
+    overrides: str
+    tls_files: Sequence[str]  # The keys of the certificates' Secret, if TLS is on.
+    workloads: Sequence[Workload]
+    notices: Sequence[str]
+
+    @property
+    def secret_name(self) -> str:
+        return f"{self.name}-secrets"
+
+    @property
+    def tls_secret_name(self) -> str:
+        return f"{self.name}-tls"
+
+
+def plan_release(target: str, working_dir: Path, image: str, given_name: str | None) -> Release:
+    image_target = _target_in_image(target, working_dir)
+    # As the API server's pod will see it. What is printed must not depend on this machine's GPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    application = load_target(target, working_dir)
+    application.check_routes()
+    _check_folder_name(target, working_dir, application)
+    resolved = resolve(application.declared())
+    settings = resolved.settings
+    overrides = Overrides(resolved, application.declared())
+    name = names.release_name(given_name, application.shown_name)
+    hosts = names.runner_names(name, (runner.name for runner in application.runners))
+
+    def arguments(command: str, callees: Iterable[RunnerDescription], *own: str) -> list[str]:
+        scheme = "tls" if settings.server.ssl.enabled else "tcp"
+        host = "::" if ":" in settings.server.http.host else "0.0.0.0"
+        links = (f"--depends={each.name}={scheme}://{hosts[each.name]}:{PORT}" for each in callees)
+        return [command, image_target, *own, f"--host={host}", f"--port={PORT}", *links]
+
+    def secrets(runner: RunnerDescription) -> list[str]:
+        required = _required_variables(application, runner.name)
+        return list(dict.fromkeys([TOKEN_VARIABLE, *overrides.secrets, *required]))
+
+    serve_http = arguments("start-http-server", application.runners)
+    api_size = sizing.api_size(settings.server)
+    workloads = [Workload(name, None, serve_http, secrets(application.entry), api_size)]
+    notices = [*application.notices, *resolved.notices]
+    for runner in application.runners:
+        own = settings.runners[runner.name]
+        size = sizing.runner_size(runner, own)
+        overrides.fit(runner.name, size)
+        notices += sizing.surprises(runner, own, size)
+        callees = callers_first(runner)[1:]
+        serve = arguments("start-runner-server", callees, f"--runner-name={runner.name}")
+        reports_load = _reports_load(runner, settings)
+        workloads += [Workload(hosts[runner.name], own, serve, secrets(runner), size, reports_load)]
+    notices += _advice(settings)
+    return Release(
+        name, image, settings.server, overrides.as_json(), overrides.tls_files, workloads, notices
+    )
+
+
+def _target_in_image(target: str, working_dir: Path) -> str:
+    """The image's WORKDIR stands for `working_dir`, so a path must be relative and stay inside."""
+    place, colon, attribute = target.partition(":")
+    for root in (working_dir.resolve(), Path(os.path.abspath(working_dir))):
+        path = Path(os.path.normpath(root / place))
+        if path.is_relative_to(root):
+            inside = str(path.relative_to(root))
+            was_path = os.sep in place and inside != "." and os.sep not in inside
+            is_option_like = inside.startswith("-")
+            return f"{'./' if was_path or is_option_like else ''}{inside}{colon}{attribute}"
+    raise ConfigurationError(
+        f"{place} is outside {working_dir.resolve()}, which stands for the image's WORKDIR. "
+        "Give --working-dir the folder that is copied there."
+    )
+
+
+def _check_folder_name(target: str, working_dir: Path, application: Application) -> None:
+    location = locate(target, working_dir)
+    folder = location.folder
+    is_workdir = location.is_adapter and folder == working_dir.resolve()
+    if is_workdir and any(model.name == folder.name for model in application.models):
+        raise ConfigurationError(
+            f"The model is named after its folder, {folder.name}, and the image's WORKDIR may "
+            f"have another name. Copy the folder itself into the image, as in `COPY . "
+            f"{folder.name}`, and give `{folder.name} --working-dir {folder.parent}`."
+        )
+
+
+def _required_variables(application: Application, runner_name: str) -> Iterator[str]:
+    """The `envs` that have no value. Those of the entry service go to every process."""
+    declared = application.variables
+    wanted = {**declared.get(application.entry.name, {}), **declared.get(runner_name, {})}
+    for name, default in wanted.items():
+        if default is None:
+            if not _VARIABLE_NAME.fullmatch(name):
+                raise ConfigurationError(
+                    f"{name!r} is in a service's envs, but cannot be a key of a Secret. Name it "
+                    "with letters, digits and underscores."
+                )
+            yield name
+
+
+def _reports_load(runner: RunnerDescription, settings: Settings) -> bool:
+    """Load is a share of a worker's threads, which streams and plain async methods do not take."""
+    own = settings.runners[runner.name]
+    methods = (method for method in runner.methods.values() if not method.is_internal)
+    is_scraped = settings.server.metrics.enabled and own.metrics.enabled
+    return is_scraped and any(takes_slot(method, own) for method in methods)
+
+
+def _advice(settings: Settings) -> Iterator[str]:
+    unsized = [name for name, each in settings.runners.items() if each.resources.memory is None]
+    if unsized:
+        yield (
+            f"resources.memory is not set for {', '.join(unsized)}. Pods that reserve none are the "
+            "first to be evicted."
+        )
+    if settings.server.auth_token is not None and settings.server.metrics.enabled:
+        yield "Prometheus must send api_server.auth_token, or the runners will not scale."

@@ -1,0 +1,79 @@
+"""What one pod asks for, and how many pods there may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from corkserve.configuration.settings import RunnerSettings, ServerSettings
+from corkserve.exceptions import ConfigurationError
+from corkserve.runners.description import RunnerDescription
+from corkserve.runners.placement import Placement
+
+_GROWTH = 4  # With no stated maximum, pods may grow to this many times their minimum.
+_FEWEST_API_PODS = 2  # They are small, and with one a lost node would refuse every connection.
+_API_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Size:
+    processes: int  # Workers or API servers, in one pod.
+    cpu: float
+    memory_bytes: int | None
+    gpus: int
+    fewest_pods: int
+    most_pods: int
+
+
+def api_size(settings: ServerSettings) -> Size:
+    """An API server is one event loop, so it can use one core."""
+    count, pods = settings.workers, _FEWEST_API_PODS
+    return Size(count, count, count * _API_BYTES, 0, pods, _GROWTH * pods)
+
+
+def runner_size(runner: RunnerDescription, settings: RunnerSettings) -> Size:
+    gpus = _gpus(runner, settings)
+
+    def workers_on(cpu: float) -> int:
+        return len(Placement(cpu, lambda: gpus, {}).place(runner, settings))
+
+    cpu = settings.resources.cpu
+    if cpu is None:
+        if settings.workers == "cpu_count":
+            raise ConfigurationError(
+                f"{runner.name} has workers=cpu_count, and a pod has as many cores as it asks "
+                "for. Set its resources.cpu, or a number of workers."
+            )
+        # A core for each worker, unless more cores would only make more workers.
+        cpu = count if workers_on(count := workers_on(1)) == count else 1
+    workers = workers_on(cpu)
+    fewest = math.ceil((settings.min_workers or 1) / workers)
+    most = settings.max_workers // workers if settings.max_workers else _GROWTH * fewest
+    return Size(workers, cpu, settings.resources.memory, gpus, fewest, max(fewest, most))
+
+
+def surprises(runner: RunnerDescription, settings: RunnerSettings, size: Size) -> Iterator[str]:
+    """Where the pods differ from what the settings seem to say."""
+    name, gpu = runner.name, settings.resources.gpu
+    if size.gpus and isinstance(gpu, tuple):
+        yield f"Kubernetes picks the devices, so {name} gets any {size.gpus}, not {list(gpu)}."
+    elif size.gpus and size.gpus != gpu:
+        yield (
+            f"{name} asks for {gpu:g} of a GPU, and each pod gets a whole one. To share it, raise "
+            "workers, or have the cluster slice its GPUs."
+        )
+    elif gpu is None and runner.supports_gpu:
+        yield f"{name} can use a GPU, and gets none unless its resources.gpu is set."
+    if settings.max_workers and (most := size.most_pods * size.processes) != settings.max_workers:
+        yield (
+            f"{name} grows by pods of {size.processes} workers, so it has at most {most} and not "
+            f"{settings.max_workers} (max_workers)."
+        )
+
+
+def _gpus(runner: RunnerDescription, settings: RunnerSettings) -> int:
+    if runner.kind == "runner" and settings.workers is None and not runner.supports_gpu:
+        return 0  # Its workers would be kept from seeing one.
+    gpu = settings.resources.gpu
+    return len(gpu) if isinstance(gpu, tuple) else math.ceil(gpu or 0)

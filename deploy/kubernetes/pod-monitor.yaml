@@ -1,0 +1,23 @@
+# For the Prometheus Operator, which ignores the pods' prometheus.io annotations. Apply it in the
+# pods' namespace, with whatever labels your Prometheus selects its PodMonitors by.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: corkserve
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/managed-by: corkserve
+  podMetricsEndpoints:
+    - port: corkserve
+      interval: 15s
+      relabelings:
+        - {targetLabel: job, replacement: corkserve}   # which the alert CorkserveDown expects
+      # With api_server.auth_token:
+      # authorization:
+      #   credentials: {name: NAME-secrets, key: API_SERVER_AUTH_TOKEN}
+      # With TLS:
+      # scheme: https
+      # tlsConfig:
+      #   ca: {secret: {name: NAME-tls, key: ca.crt}}
+      #   serverName: a host name in the certificate
