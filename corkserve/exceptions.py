@@ -1,7 +1,7 @@
 """Errors whose class says who is at fault, and so which HTTP status the caller gets.
 
 The message of a 4xx error reaches the caller. The message of a 5xx error stays in the log, unless
-corkserve wrote it itself and knows that it holds nobody's data (`is_public`).
+corkserve wrote it itself and knows that it holds nobody's data (`_is_public`).
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class CorkserveException(Exception):
     """The base of every corkserve error. Subclass it and set `error_code` to choose a status."""
 
     error_code: HTTPStatus = HTTPStatus.INTERNAL_SERVER_ERROR
-    is_public = False
+    _is_public = False
 
     def __init__(self, message: str = "", *, error_code: HTTPStatus | int | None = None) -> None:
         super().__init__(message)
@@ -75,7 +75,7 @@ class ServiceUnavailable(CorkserveException):
 class Overloaded(ServiceUnavailable):
     """The call was refused and may be sent again after `retry_after_s`."""
 
-    is_public = True
+    _is_public = True
     reason = ""
     retry_after_s = 1.0
 
@@ -89,13 +89,13 @@ class DeadlineExceeded(CorkserveException):
     """The call was not answered within `traffic.timeout`."""
 
     error_code = HTTPStatus.GATEWAY_TIMEOUT
-    is_public = True
+    _is_public = True
 
 
 class RowCountError(CorkserveException):
     """A batchable method did not return one row for each row that it was given."""
 
-    is_public = True
+    _is_public = True
 
 
 class ModelError(CorkserveException):
@@ -104,13 +104,13 @@ class ModelError(CorkserveException):
     It is not for users' code. It is here because only this module's classes can cross a link.
     """
 
-    is_public = True
+    _is_public = True
 
 
 class WorkerLost(CorkserveException):
     """The worker died while it ran the call, and the call may not or need not run again."""
 
-    is_public = True
+    _is_public = True
 
 
 class ConfigurationError(CorkserveException):

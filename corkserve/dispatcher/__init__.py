@@ -2,7 +2,6 @@
 
 from corkserve.dispatcher.buckets import plan_buckets
 from corkserve.dispatcher.core import CorkDispatcher
-from corkserve.dispatcher.cost import CostModel
 from corkserve.dispatcher.policy import BatchPolicy
 from corkserve.dispatcher.records import (
     DEFAULT_PRIORITY,
@@ -21,7 +20,6 @@ __all__ = [
     "Batch",
     "BatchPolicy",
     "CorkDispatcher",
-    "CostModel",
     "Decision",
     "Hold",
     "Refusal",

@@ -25,7 +25,7 @@ class Strategy(ABC):
     """Whether the dispatcher may group by length, and run fewer rows where that is faster."""
 
     rules: QueueRules | None = None
-    """Set these for a strict queue, with a bound and a timeout for each priority."""
+    """For Triton's schedulers, and not public: a strict queue with a rule for each priority."""
 
     fill_rows = 0
     fill_s = 0.0

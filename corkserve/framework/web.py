@@ -22,14 +22,14 @@ class WebParts:
     """Mounted apps run in the service's workers, and middleware in the API server."""
 
     def __init__(self) -> None:
-        self.mounts: list[Mount] = []
-        self.middleware: list[Middleware] = []
+        self._mounts: list[Mount] = []
+        self._middleware: list[Middleware] = []
 
     def mount_asgi_app(self, app: Any, path: str = "/", name: str | None = None) -> None:
         """Serve `app` under `path`. `name` is accepted for BentoML's sake: nothing looks it up."""
         if not callable(app) or not isinstance(path, str):
             raise ConfigurationError(f"A mount takes an app and a path, not {app!r} and {path!r}.")
-        self.mounts.append(Mount(app, clean_prefix(path)))
+        self._mounts.append(Mount(app, clean_prefix(path)))
 
     def mount_wsgi_app(self, app: Any, path: str = "/", name: str | None = None) -> None:
         from a2wsgi import WSGIMiddleware
@@ -38,7 +38,7 @@ class WebParts:
 
     def add_asgi_middleware(self, middleware_cls: Callable[..., Any], **options: Any) -> None:
         """The first to be added is the first to see a request."""
-        self.middleware.append(Middleware(middleware_cls, options))
+        self._middleware.append(Middleware(middleware_cls, options))
 
 
 def clean_prefix(path: str) -> str:

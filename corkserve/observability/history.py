@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from corkserve.dispatcher import CostModel
+from corkserve.dispatcher.cost import CostModel
 from corkserve.observability.snapshot import Activity, Curve, Recent, Second
 
 RECENT_S = 300.0

@@ -1,6 +1,6 @@
 import pytest
 
-from corkserve.dispatcher import CostModel
+from corkserve.dispatcher.cost import CostModel
 
 
 def usual_s(rows):

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from corkserve.dispatcher import CostModel
+from corkserve.dispatcher.cost import CostModel
 
 
 def line_s(rows):

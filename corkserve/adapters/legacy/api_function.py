@@ -125,7 +125,7 @@ class ApiFunction:
     def _invoke(self, body: Body, content_type: bytes) -> Any:
         try:
             upload = Upload(bytes(body), None, content_type.decode("latin-1"))
-            value = self.input.read(upload, configured_limits())
+            value = self.input._read(upload, configured_limits())
         except ValueError as error:
             raise BadInput(str(error)) from None
         context = {self._context_parameter: Context()} if self._context_parameter else {}
@@ -135,7 +135,7 @@ class ApiFunction:
 
     def _write(self, result: Any, accept: bytes) -> Response:
         try:
-            return self.output.write(result, accept)
+            return self.output._write(result, accept)
         except (ValueError, TypeError) as error:
             raise InternalServerError(
                 f"The result of {self.name} does not fit its output, {self.output!r}: {error}"

@@ -48,14 +48,14 @@ class LegacyCodec(Codec):
         if status < 500:
             text = "" if status in (401, 403) else _PREFIX + text
         elif isinstance(error, CorkserveException) and not isinstance(error, RemoteException):
-            text = text if error.is_public else ""
+            text = text if error._is_public else ""
         return status, content_type, json.dumps(text).encode(), headers
 
     def input_schema(self) -> Schema:
-        return for_clients(self._takes.documented(), is_input=True)
+        return for_clients(self._takes._documented(), is_input=True)
 
     def output_schema(self) -> Schema:
-        schema = for_clients(self._returns.documented(), is_input=False)
+        schema = for_clients(self._returns._documented(), is_input=False)
         return schema | ({"is_stream": True} if self._is_stream else {})
 
     def openapi_operation(self, components: Schema) -> Schema:
@@ -74,6 +74,6 @@ class LegacyCodec(Codec):
 
 
 def _content(descriptor: IODescriptor, components: Schema) -> Schema:
-    schema = descriptor.documented()
+    schema = descriptor._documented()
     is_binary = isinstance(descriptor, Multipart) or schema.get("type") == "file"
     return {descriptor.mime_type: {"schema": for_openapi(schema, components, is_form=is_binary)}}

@@ -102,7 +102,7 @@ class Runner:
             raise StateException(f"{self.name} is already initialised. Call destroy() first.")
         if not quiet:
             log.warning("init_local() runs %s in this process, without batching.", self.name)
-        instance, methods = self._build(), {each.name: each.method for each in self.runner_methods}
+        instance, methods = self._build(), {each.name: each._method for each in self.runner_methods}
         self._local = LocalChannel(
             lambda n: methods[n].bind(instance), lambda n: methods[n].is_async
         )
@@ -129,7 +129,7 @@ class Runner:
         return RunnerDescription(
             self.name,
             self._build,
-            {m.name: m.method.describe(m.name, m.batching) for m in self.runner_methods},
+            {m.name: m._method.describe(m.name, m._batching) for m in self.runner_methods},
             kind="runner",
             dependencies=[each._description for each in given if isinstance(each, Runner)],
             supports_gpu=_GPU in runnable.SUPPORTED_RESOURCES,
@@ -149,22 +149,22 @@ class RunnerMethod:
     ) -> None:
         self.runner = runner
         self.name = name
-        self.method = method
-        self.batching = batching
+        self._method = method
+        self._batching = batching
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method and wait. A generator gives an iterator."""
         channel = self.runner._channel()
-        call = channel.stream if self.method.is_stream else channel.call
-        return call(self.name, self.method.arguments(args, kwargs))
+        call = channel.stream if self._method.is_stream else channel.call
+        return call(self.name, self._method.arguments(args, kwargs))
 
     async def async_run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.method.is_stream:
+        if self._method.is_stream:
             raise TypeError(f"{self.runner.name}.{self.name} is a generator: use async_stream().")
-        arguments = self.method.arguments(args, kwargs)
+        arguments = self._method.arguments(args, kwargs)
         return await self.runner._channel().call_async(self.name, arguments)
 
     def async_stream(self, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        if not self.method.is_stream:
+        if not self._method.is_stream:
             raise TypeError(f"{self.runner.name}.{self.name} is not a generator: use async_run().")
-        return self.runner._channel().stream_async(self.name, self.method.arguments(args, kwargs))
+        return self.runner._channel().stream_async(self.name, self._method.arguments(args, kwargs))

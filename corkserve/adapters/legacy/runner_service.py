@@ -35,15 +35,15 @@ class _RunnerApi(ApiMethod):
     """Unlike `@api`, it batches every argument that holds rows, and may take `*args`."""
 
     def __init__(self, method: RunnerMethod) -> None:
-        self._method = method.method
+        self._method = method._method
         super().__init__(
-            method.method.function,
+            method._method.function,
             f"{method.runner.name}.{method.name}",
             route=None,
             input_spec=None,
             output_spec=None,
             rows=None,
-            batching=method.batching,
+            batching=method._batching,
             warmup=None,
         )
         self.batchable = self.layout is not None

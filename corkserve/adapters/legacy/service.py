@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from corkserve.adapters.legacy.api_function import ApiFunction
@@ -94,16 +95,16 @@ class Service(WebParts):
         """The whole service in this process, for a test client."""
         from corkserve.framework.in_process import InProcessApp
 
-        return InProcessApp(self.application())
+        return InProcessApp(self._application())
 
     @property
-    def __corkserve__(self) -> Service:
-        return self
+    def __corkserve__(self) -> SimpleNamespace:
+        return SimpleNamespace(application=self._application)
 
-    def application(self) -> Application:
+    def _application(self) -> Application:
         runners = [runner._description for runner in self.runners if not runner.embedded]
         names = {each.name for runner in runners for each in callers_first(runner)}
-        runners_stream = any(m.method.is_stream for r in self.runners for m in r.runner_methods)
+        runners_stream = any(m._method.is_stream for r in self.runners for m in r.runner_methods)
         lowered = [api.lower(runners_stream) for api in self.apis.values()]
         entry = RunnerDescription(
             # A service is often named after its model, as its runner is.
@@ -119,11 +120,11 @@ class Service(WebParts):
             shown_name=self.name,
         )
         return Application(
-            with_mounts(entry, self.mounts),
+            with_mounts(entry, self._mounts),
             [route for _, route in lowered],
             on_deployment=self._on_deployment,
-            mounts=self.mounts,
-            middleware=self.middleware,
+            mounts=self._mounts,
+            middleware=self._middleware,
             metrics_namespace=API_SERVER_NAMESPACE,
             names_runner=False,
             has_schema=False,

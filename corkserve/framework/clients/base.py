@@ -20,7 +20,7 @@ from corkserve.framework.clients.arguments import build_payload
 from corkserve.framework.clients.endpoint import Endpoint
 from corkserve.framework.clients.replies import Downloads, error_of, read_routes
 
-# A server keeps a connection on its slower, general path once it has served one of these.
+# A probe's connection is not kept, so behind a load balancer the next may reach another replica.
 PROBE_HEADERS = {"connection": "close"}
 POLL_INTERVAL_S = 0.05
 

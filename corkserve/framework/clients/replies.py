@@ -113,7 +113,7 @@ def _rebuild(value: Any, schema: Schema) -> Any:
     for dtype in (schema.get("dtype"), None):  # A result need not be of its declared dtype.
         with contextlib.suppress(ValueError, exceptions.ConfigurationError):
             wanted = TensorSchema("torch-tensor" if is_torch else "numpy-array", dtype)
-            return wanted.converter()(value)
+            return wanted._converter()(value)
     return value
 
 

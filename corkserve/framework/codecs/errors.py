@@ -64,7 +64,7 @@ def error_response(error: BaseException) -> Response:
     if isinstance(error, ValidationError):
         error = InvalidBody.from_pydantic(error, shorten(error.title, 100))
     if isinstance(error, CorkserveException):
-        status, is_public = error_status(error.error_code), error.is_public
+        status, is_public = error_status(error.error_code), error._is_public
         message = str(getattr(error, "message", error))
     elif is_instance(error, STARLETTE_ERROR):
         status, is_public = error_status(vars(error)["status_code"]), False

@@ -61,26 +61,28 @@ class PixelBudget:
 
 class WireType(ABC):
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         """Its entry in /schema.json."""
 
     @abstractmethod
-    def receiving_schema(self) -> CoreSchema:
+    def _receiving_schema(self) -> CoreSchema:
         """Validates what a request carries."""
 
     @abstractmethod
-    def adopt(self, value: Any) -> Any:
+    def _adopt(self, value: Any) -> Any:
         """Validates what Python code made."""
 
-    def serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
+    def _serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
         return to_plain(value) if info.mode_is_json() else value
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
-        serializer = core_schema.plain_serializer_function_ser_schema(self.serialize, info_arg=True)
-        return core_schema.no_info_plain_validator_function(self.adopt, serialization=serializer)
+        serializer = core_schema.plain_serializer_function_ser_schema(
+            self._serialize, info_arg=True
+        )
+        return core_schema.no_info_plain_validator_function(self._adopt, serialization=serializer)
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> dict[str, Any]:
-        return self.describe()
+        return self._describe()
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,10 @@ class Received:
     wire_type: WireType
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
-        return self.wire_type.receiving_schema()
+        return self.wire_type._receiving_schema()
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> dict[str, Any]:
-        return self.wire_type.describe()
+        return self.wire_type._describe()
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class TensorSchema(WireType):
         if self.shape is not None:
             object.__setattr__(self, "shape", _dimensions(self.shape))
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         entry: dict[str, Any] = {"type": "tensor", "format": self.format}
         if self.dtype is not None:
             entry["dtype"] = self.dtype
@@ -120,7 +122,7 @@ class TensorSchema(WireType):
             entry.update(shape=list(self.shape), dim=math.prod(self.shape))
         return entry
 
-    def converter(self) -> Callable[[Any], Any]:
+    def _converter(self) -> Callable[[Any], Any]:
         """A function from lists or an array to this tensor, with all lookups done beforehand."""
         import numpy as np
 
@@ -141,13 +143,13 @@ class TensorSchema(WireType):
 
         return convert
 
-    def receiving_schema(self) -> CoreSchema:
-        return core_schema.no_info_plain_validator_function(self.converter())
+    def _receiving_schema(self) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._converter())
 
-    def adopt(self, value: Any) -> Any:
+    def _adopt(self, value: Any) -> Any:
         if is_tensor(value):
             return value
-        return self.converter()(value.__array__() if hasattr(value, "__array__") else value)
+        return self._converter()(value.__array__() if hasattr(value, "__array__") else value)
 
 
 @dataclass(frozen=True)
@@ -162,21 +164,21 @@ class DataframeSchema(WireType):
             raise ConfigurationError(f"orient is 'records' or 'columns', not {self.orient!r}")
         object.__setattr__(self, "columns", tuple(self.columns) if self.columns else None)
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         entry: dict[str, Any] = {"type": "dataframe", "orient": self.orient}
         if self.columns is not None:
             entry["columns"] = list(self.columns)
         return entry
 
-    def receiving_schema(self) -> CoreSchema:
-        return core_schema.no_info_plain_validator_function(self.adopt)
+    def _receiving_schema(self) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._adopt)
 
-    def adopt(self, value: Any) -> Any:
+    def _adopt(self, value: Any) -> Any:
         from corkserve.framework.codecs.frames import to_frame
 
         return value if is_instance(value, DATAFRAME) else to_frame(value, self.columns)
 
-    def serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
+    def _serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
         from corkserve.framework.codecs.frames import from_frame
 
         is_leaving = info.mode_is_json() or info.context is PACKING
@@ -190,13 +192,13 @@ class FileSchema(WireType):
     format: str = "binary"
     content_type: str | None = None
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         if self.content_type is None:
             return {"type": "file", "format": self.format}
         major = self.content_type.partition("/")[0]
         return {"type": "file", "format": major, "content_type": self.content_type}
 
-    def receiving_schema(self) -> CoreSchema:
+    def _receiving_schema(self) -> CoreSchema:
         def receive(value: Any) -> Any:
             if isinstance(value, PurePath):  # Only the user's own code can have made one.
                 return value
@@ -206,10 +208,10 @@ class FileSchema(WireType):
 
         return core_schema.no_info_plain_validator_function(receive)
 
-    def adopt(self, value: Any) -> Any:
+    def _adopt(self, value: Any) -> Any:
         return Path(value) if isinstance(value, str) else value
 
-    def serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
+    def _serialize(self, value: Any, info: core_schema.SerializationInfo) -> Any:
         return value
 
 
@@ -219,10 +221,10 @@ class PILImageEncoder(WireType):
 
     content_type: str | None = None
 
-    def describe(self) -> dict[str, Any]:
-        return {**FileSchema("image", self.content_type).describe(), "pil": True}
+    def _describe(self) -> dict[str, Any]:
+        return {**FileSchema("image", self.content_type)._describe(), "pil": True}
 
-    def receiving_schema(self) -> CoreSchema:
+    def _receiving_schema(self) -> CoreSchema:
         from corkserve.framework.codecs.images import read_image
 
         def receive(value: Any, info: core_schema.ValidationInfo) -> Any:
@@ -237,7 +239,7 @@ class PILImageEncoder(WireType):
 
         return core_schema.with_info_plain_validator_function(receive)
 
-    def adopt(self, value: Any) -> Any:
+    def _adopt(self, value: Any) -> Any:
         if not is_instance(value, IMAGE):
             raise ValueError("expected a PIL image")
         return value

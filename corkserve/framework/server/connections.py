@@ -167,7 +167,7 @@ class Police:
 
 
 class _Refusal(CorkserveException):
-    is_public = True
+    _is_public = True
 
 
 class _Leaving(asyncio.Protocol):

@@ -20,7 +20,7 @@ REFUSAL = "corkserve.refusal"
 
 class _Unauthorized(CorkserveException):
     error_code = HTTPStatus.UNAUTHORIZED
-    is_public = True
+    _is_public = True
 
 
 class Guard:

@@ -66,7 +66,10 @@ class ServiceDefinition(WebParts):
         super().mount_asgi_app(app, f"{self._prefix}/{path}", name)
 
     def to_asgi(self, is_main: bool = True) -> ASGIApp:
-        """The whole server as an app for a test client, whose lifespan starts the services."""
+        """The whole server as an app for a test client, whose lifespan starts the services.
+
+        `is_main` is accepted for BentoML's sake: the app is always the whole server.
+        """
         from corkserve.framework.in_process import InProcessApp
 
         return InProcessApp(self.application())
@@ -99,8 +102,8 @@ class ServiceDefinition(WebParts):
             self._description,
             hooks,
             [*notices, *(n for each in services for m in each.apis.values() for n in m.notices())],
-            mounts=self.mounts,
-            middleware=self.middleware,
+            mounts=self._mounts,
+            middleware=self._middleware,
             variables={each.name: each._variables for each in services},
             path_prefix=self._prefix,
             unsupported_paths={
@@ -129,7 +132,7 @@ class ServiceDefinition(WebParts):
         return described[self]
 
     def _describe(self, dependencies: list[RunnerDescription]) -> RunnerDescription:
-        if {"cmd", "__command__"} & set(self._unused) and not (self.apis or self.mounts):
+        if {"cmd", "__command__"} & set(self._unused) and not (self.apis or self._mounts):
             raise UnsupportedFeature(
                 f"{self.name} is only a proxy for its cmd, and corkserve does not run those. "
                 "Start that server yourself."
@@ -143,12 +146,12 @@ class ServiceDefinition(WebParts):
             on_startup=[*map(operator.methodcaller, hook_names(self.inner, "startup"))],
             on_shutdown=[*map(operator.methodcaller, hook_names(self.inner, "shutdown"))],
         )
-        if self.mounts:
+        if self._mounts:
             from corkserve.framework.mounts import with_mounts
 
-            for mount in self.mounts:
+            for mount in self._mounts:
                 supply_self(self.inner, mount.app)
-            runner = with_mounts(runner, self.mounts)
+            runner = with_mounts(runner, self._mounts)
         return probes.with_probes(runner, self._probe_hooks())
 
     def _probe_hooks(self) -> dict[str, probes.Hook]:

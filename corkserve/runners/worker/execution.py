@@ -86,7 +86,7 @@ class Execution:
 
     def _recover(self, run: Run, error: Exception) -> list[Outcome]:
         """Few models can take no rows at all, and the only right answer to none is none."""
-        is_deliberate = isinstance(error, CorkserveException) and not error.is_public
+        is_deliberate = isinstance(error, CorkserveException) and not error._is_public
         if run.pieces[0][0].is_empty and self._empty_result is not None and not is_deliberate:
             return [self.serialise(self._empty_result())]
         raise error

@@ -27,11 +27,11 @@ from corkserve.io import (
 
 def read(descriptor, data, content_type="application/json"):
     data = data if isinstance(data, bytes) else json.dumps(data).encode()
-    return descriptor.read(Upload(data, None, content_type), BodyLimits())
+    return descriptor._read(Upload(data, None, content_type), BodyLimits())
 
 
 def write(descriptor, value):
-    return descriptor.write(value, b"*/*")[2]
+    return descriptor._write(value, b"*/*")[2]
 
 
 def form(**parts):
@@ -93,14 +93,14 @@ def test_a_body_that_does_not_fit_says_why(descriptor, sent, message):
 
 
 def test_arrays_also_travel_as_npy():
-    _, kind, body, _ = NumpyNdarray().write(np.eye(2), b"application/x-npy")
+    _, kind, body, _ = NumpyNdarray()._write(np.eye(2), b"application/x-npy")
     assert read(NumpyNdarray("int8"), body, kind.decode()).tolist() == [[1, 0], [0, 1]]
 
 
 def test_samples_give_types_and_examples():
     array = NumpyNdarray.from_sample(np.ones((1, 2), "float32"), enforce_shape=True)
     assert read(array, [[3, 4]]).dtype == np.float32
-    assert array.documented()["examples"] == [[[1, 1]]]
+    assert array._documented()["examples"] == [[[1, 1]]]
     assert read(JSON.from_sample(Flower(petals=1)), {"petals": "5"}) == Flower(petals=5)
     table = PandasDataFrame.from_sample(pd.DataFrame({"a": [0.5]}), enforce_dtype=True)
     assert read(table, [{"a": 1}])["a"].dtype == np.float64
@@ -155,7 +155,7 @@ def test_a_form_is_read_by_name_and_written_so_that_it_reads_back():
     descriptor = Multipart(rows=NumpyNdarray(), file=File())
     parts = read(descriptor, *form(file=("../a.bin", b"\0\r\n"), rows=(None, b"[1]")))
     assert (parts["rows"].tolist(), parts["file"].name) == ([1], "a.bin")
-    _, kind, body, _ = descriptor.write(parts, b"*/*")
+    _, kind, body, _ = descriptor._write(parts, b"*/*")
     assert read(descriptor, body, kind.decode())["file"].read() == b"\0\r\n"
     assert read(descriptor, *form(x=(None, b"[2]"), y=("b", b"")))["rows"].tolist() == [2]
     with pytest.raises(ValueError, match="lacks the parts file"):

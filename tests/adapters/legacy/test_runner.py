@@ -68,7 +68,7 @@ def test_a_subclass_has_its_parents_methods_and_does_not_change_them():
 def test_a_methods_own_limits_beat_the_runners():
     limits = {"max_batch_size": 8, "max_latency_ms": 50}
     runner = bentoml.Runner(Words, **limits, method_configs={"join": {"max_batch_size": 4}})
-    declared = bentoml.Service("s", runners=[runner]).application().declared()[1]
+    declared = bentoml.Service("s", runners=[runner]).__corkserve__.application().declared()[1]
     assert declared.methods["join"] == {"max_batch_size": 4, "max_latency_ms": 50}
     assert (declared.kind, list(declared.batchable)) == ("runner", ["join"])
 

@@ -228,7 +228,7 @@ def test_a_test_client_can_run_it_in_this_process():
 )
 def test_configuration_changes_the_threads_without_a_notice(yaml, threads, tmp_path):
     (tmp_path / "c.yaml").write_text(yaml)
-    declared = echo_service().application().declared()
+    declared = echo_service().__corkserve__.application().declared()
     resolved = resolve(declared, environ={"BENTOML_CONFIG": str(tmp_path / "c.yaml")})
     assert (resolved.settings.runners["front"].threads, resolved.notices) == (threads, [])
 
@@ -238,7 +238,7 @@ def test_configuration_changes_the_threads_without_a_notice(yaml, threads, tmp_p
     [("", 1), ("api_server.workers=3", 3), ("api_server.workers=3 services.front.workers=2", 2)],
 )
 def test_api_workers_also_run_the_functions(options, workers):
-    declared = echo_service().application().declared()
+    declared = echo_service().__corkserve__.application().declared()
     runners = resolve(declared, environ={"BENTOML_CONFIG_OPTIONS": options}).settings.runners
     assert (runners["front"].workers, runners["echo"].workers) == (workers, None)
 

@@ -147,7 +147,7 @@ def test_making_a_runner_imports_no_library_and_reads_no_weights(home):
         "           c.sklearn.get('c').to_runner()];"
         "service = c.Service('s', runners=runners);"
         "service.api(Image(), PandasDataFrame(), name='f')(lambda image: 0);"
-        "service.application(); print(*sys.modules)"
+        "service.__corkserve__.application(); print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"torch", "onnx", "onnxruntime", "sklearn", "numpy", "pandas", "PIL"}

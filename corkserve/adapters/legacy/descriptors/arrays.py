@@ -48,13 +48,13 @@ class NumpyNdarray(IODescriptor):
         self._shape = array.shape if self._shape is None else self._shape
         return array.tolist() if array.dtype.kind in "biufU" and is_finite(array) else None
 
-    def read(self, body: Upload, limits: BodyLimits) -> Any:
+    def _read(self, body: Upload, limits: BodyLimits) -> Any:
         from corkserve.framework.codecs.npy import read_npy
 
         is_npy = media.media_type(content_type_of(body)) == media.NPY
         return self._shaped(self._typed(read_npy(body.data) if is_npy else read_json(body, limits)))
 
-    def write(self, value: Any, accept: bytes) -> Response:
+    def _write(self, value: Any, accept: bytes) -> Response:
         from corkserve.framework.codecs import tensors
 
         array = tensors.as_numpy(value)
@@ -101,7 +101,7 @@ class NumpyNdarray(IODescriptor):
                 return reshape(array, self._shape)
         return array
 
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         schema: Schema = {"type": "tensor", "format": "numpy-array"}
         if self._dtype is not None:
             schema["dtype"] = self._dtype.name

@@ -18,7 +18,7 @@ Schema = dict[str, Any]
 
 
 class IODescriptor(ABC):
-    """`read` and `write` raise `ValueError` for a value that does not fit."""
+    """`_read` and `_write` raise `ValueError` for a value that does not fit."""
 
     mime_type = "application/json"
     sample: Any = None
@@ -42,17 +42,17 @@ class IODescriptor(ABC):
         return None
 
     @abstractmethod
-    def read(self, body: Upload, limits: BodyLimits) -> Any: ...
+    def _read(self, body: Upload, limits: BodyLimits) -> Any: ...
 
     @abstractmethod
-    def write(self, value: Any, accept: bytes) -> Response: ...
+    def _write(self, value: Any, accept: bytes) -> Response: ...
 
     @abstractmethod
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         """In the dialect of `codecs.schemas`."""
 
-    def documented(self) -> Schema:
-        return self.schema() | ({} if self.sample is None else {"examples": [self.sample]})
+    def _documented(self) -> Schema:
+        return self._schema() | ({} if self.sample is None else {"examples": [self.sample]})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

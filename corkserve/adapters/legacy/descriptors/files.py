@@ -55,13 +55,13 @@ class File(IODescriptor):
         if isinstance(sample, str | os.PathLike):
             self._declared(self._only_type or guess_type(os.fspath(sample)))
 
-    def read(self, body: Upload, limits: BodyLimits) -> io.BytesIO:
+    def _read(self, body: Upload, limits: BodyLimits) -> io.BytesIO:
         part = _pick_file(body, limits, [self._only_type])
         file = _UploadedFile(part.data)
         file.name = safe_name(part.filename) if part.filename else "<request body>"
         return file
 
-    def write(self, value: Any, accept: bytes) -> Response:
+    def _write(self, value: Any, accept: bytes) -> Response:
         if isinstance(value, os.PathLike):
             value = Path(value).read_bytes()
         elif hasattr(value, "read"):
@@ -71,7 +71,7 @@ class File(IODescriptor):
             raise ValueError(f"expected bytes, a file or a Path, not a {type(value).__name__}")
         return 200, self.mime_type.encode(), bytes(value), ()
 
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         return {"type": "file", "format": "binary", "content_type": self.mime_type}
 
 
@@ -95,14 +95,14 @@ class Image(IODescriptor):
         if isinstance(sample, str | os.PathLike):
             self.mime_type = guess_type(os.fspath(sample)) or self.mime_type
 
-    def read(self, body: Upload, limits: BodyLimits) -> Any:
+    def _read(self, body: Upload, limits: BodyLimits) -> Any:
         from corkserve.framework.codecs.images import read_image
 
         if self._allowed == ["image/*"] and body.content_type == media.BINARY.decode():
             body = Upload(body.data)  # That label says only that the client does not know.
         return read_image(_pick_file(body, limits, self._allowed).data, limits.max_image_pixels)
 
-    def write(self, value: Any, accept: bytes) -> Response:
+    def _write(self, value: Any, accept: bytes) -> Response:
         import PIL.Image
 
         from corkserve.framework.codecs.images import write_image
@@ -121,7 +121,7 @@ class Image(IODescriptor):
         disposition = write_disposition("attachment", f"output.{content_type.partition('/')[2]}")
         return 200, content_type.encode(), data, [(b"content-disposition", disposition)]
 
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         return {"type": "file", "format": "image", "pil": True}
 
 
@@ -138,7 +138,7 @@ class Multipart(IODescriptor):
                 )
         self.parts = parts
 
-    def read(self, body: Upload, limits: BodyLimits) -> dict[str, Any]:
+    def _read(self, body: Upload, limits: BodyLimits) -> dict[str, Any]:
         form = form_of(body, limits)
         if form is None:
             raise ValueError(f"Send multipart/form-data with the parts {', '.join(self.parts)}.")
@@ -151,17 +151,17 @@ class Multipart(IODescriptor):
         values = {}
         for name, descriptor in self.parts.items():
             try:
-                values[name] = descriptor.read(form[sent_as.get(name, name)][-1], limits)
+                values[name] = descriptor._read(form[sent_as.get(name, name)][-1], limits)
             except ValueError as error:
                 raise ValueError(f"part {name!r}: {error}") from None
         return values
 
-    def write(self, value: Any, accept: bytes) -> Response:
+    def _write(self, value: Any, accept: bytes) -> Response:
         if not (isinstance(value, dict) and value.keys() >= self.parts.keys()):
             raise ValueError(f"expected a dict with the keys {', '.join(self.parts)}")
         boundary, pieces = secrets.token_hex(16).encode(), []
         for name, descriptor in self.parts.items():
-            _, content_type, data, _ = descriptor.write(value[name], b"*/*")
+            _, content_type, data, _ = descriptor._write(value[name], b"*/*")
             disposition = f'form-data; name="{name}"'
             if isinstance(descriptor, File | Image):
                 suffix = mimetypes.guess_extension(content_type.decode()) or ""
@@ -171,8 +171,8 @@ class Multipart(IODescriptor):
         pieces.append(b"--%s--\r\n" % boundary)
         return 200, b"%s; boundary=%s" % (media.MULTIPART, boundary), b"".join(pieces), ()
 
-    def schema(self) -> Schema:
-        properties = {name: part.documented() for name, part in self.parts.items()}
+    def _schema(self) -> Schema:
+        properties = {name: part._documented() for name, part in self.parts.items()}
         models = {k: v for part in properties.values() for k, v in part.pop("$defs", {}).items()}
         schema = {"type": "object", "properties": properties, "required": list(properties)}
         return schema | ({"$defs": models} if models else {})

@@ -58,7 +58,7 @@ class _Table(IODescriptor):
         self._shape = table.shape if self._shape is None else self._shape
         return json.loads(table.to_json(orient=self._orient))
 
-    def read(self, body: Upload, limits: BodyLimits) -> Any:
+    def _read(self, body: Upload, limits: BodyLimits) -> Any:
         try:
             table = self._parse(body, limits)
         except (ImportError, MemoryError):
@@ -88,7 +88,7 @@ class _Table(IODescriptor):
         }
         return pandas.read_json(_text_of(body), **options)
 
-    def write(self, value: Any, accept: bytes) -> Response:
+    def _write(self, value: Any, accept: bytes) -> Response:
         import pandas
 
         if not isinstance(value, getattr(pandas, self._kind)):
@@ -169,7 +169,7 @@ class PandasDataFrame(_Table):
             table = table.set_axis(self._columns, axis="columns")
         return super()._checked(table)
 
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         if self._orient not in ("records", "columns"):
             return {}
         named = {"columns": self._columns} if self._columns else {}
@@ -197,5 +197,5 @@ class PandasSeries(_Table):
                     ) from None
         return super()._checked(table)
 
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         return {"type": "array", "items": {"type": "number"}} if self._orient == "records" else {}

@@ -32,14 +32,14 @@ class Text(IODescriptor):
     def _learn(self, sample: str | bytes) -> str:
         return sample.decode() if isinstance(sample, bytes) else sample
 
-    def read(self, body: Upload, limits: BodyLimits) -> str:
+    def _read(self, body: Upload, limits: BodyLimits) -> str:
         return media.decode_text(body.data, content_type_of(body))
 
-    def write(self, value: Any, accept: bytes) -> Response:
+    def _write(self, value: Any, accept: bytes) -> Response:
         chunks = [value] if isinstance(value, str | bytes) else value
         return 200, self._content_type, b"".join(map(_to_bytes, chunks)), ()
 
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         return {"type": "string"}
 
 
@@ -108,7 +108,7 @@ class JSON(IODescriptor):
             self._model = type(sample)
         return json.loads(sample if isinstance(sample, str | bytes) else self._render(sample))
 
-    def read(self, body: Upload, limits: BodyLimits) -> Any:
+    def _read(self, body: Upload, limits: BodyLimits) -> Any:
         value = read_json(body, limits)
         try:
             return value if self._model is None else self._model.model_validate(value)
@@ -119,14 +119,14 @@ class JSON(IODescriptor):
             summary = f"{error.error_count()} validation error for {shorten(error.title, 100)}"
             raise ValueError(f"{_INVALID_JSON}: {summary}{''.join(faults)}") from None
 
-    def write(self, value: Any, accept: bytes) -> Response:
+    def _write(self, value: Any, accept: bytes) -> Response:
         return 200, media.JSON, b"" if value is None else self._render(value), ()
 
     def _render(self, value: Any) -> bytes:
         text = self._encode(value.model_dump() if hasattr(value, "model_dump") else value)
         return text.encode(errors="backslashreplace")  # Which is JSON's escape for a surrogate.
 
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         if self._model is None:
             return {}
         from pydantic import TypeAdapter
