@@ -15,13 +15,13 @@ from typing import Any
 import psutil
 import uvloop
 
-from benchmarks import peers, report, rows, scaling
+from benchmarks import large_requests, peers, report, rows
 from benchmarks.endurance import chaos, soak
 from benchmarks.endurance.tables import TABLES
 from benchmarks.servers import NAMES, Fleet
 from benchmarks.suites import SUITES
 
-_USUAL_SUITES = [*SUITES, "simulated", "scaling", "chaos"]
+_USUAL_SUITES = [*SUITES, "simulated", "large_requests", "chaos"]
 _ALL_SUITES = [*_USUAL_SUITES, "soak"]
 _ALL_ROWS = [row.name for suite in SUITES.values() for row in suite]
 
@@ -44,10 +44,10 @@ def main() -> None:
             if write and not options.sweep:
                 for module in ("benchmarks.simulated", "benchmarks.decision_cost"):
                     subprocess.run([sys.executable, "-m", module], cwd=peers.ROOT, check=True)
-        elif suite == "scaling":
+        elif suite == "large_requests":
             if not (options.sweep or options.only or options.rows):
-                measured = {"machine": _machine(), **uvloop.run(scaling.run())}
-                print(f"\n{scaling.table(measured)}\n")
+                measured = {"machine": _machine(), **uvloop.run(large_requests.run())}
+                print(f"\n{large_requests.table(measured)}\n")
                 if write:
                     rows.write(suite, measured)
         elif suite in TABLES:

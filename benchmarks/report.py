@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from benchmarks import peers, rows, scaling, tables
+from benchmarks import large_requests, peers, rows, tables
 from benchmarks.endurance.tables import TABLES
 from benchmarks.servers import NAMES
 from benchmarks.stored import Results
@@ -32,7 +32,7 @@ def fill(page: str, blocks: dict[str, str]) -> str:
 def blocks() -> dict[str, str]:
     results = {name: Results(rows.read(name)) for name in TARGETS}
     made = {name: _table(name, found) for name, found in results.items()}
-    for name, table in {**TABLES, "scaling": scaling.table}.items():
+    for name, table in {**TABLES, "large_requests": large_requests.table}.items():
         made[name] = table(stored) if (stored := rows.read(name)) else "Not run yet."
     return made | {
         "targets": tables.targets(results),

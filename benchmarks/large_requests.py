@@ -129,7 +129,7 @@ def _memory_mb(processes: list[psutil.Process], field: str) -> float:
 
 @contextlib.contextmanager
 def _serve() -> Iterator[tuple[int, list[psutil.Process]]]:
-    command = [sys.executable, "-m", "corkserve", "serve", "scaling_app.py"]
+    command = [sys.executable, "-m", "corkserve", "serve", "large_requests_app.py"]
     command += ["--host", "127.0.0.1", "--port", "0"]
     with subprocess.Popen(
         command, cwd=_APPS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
