@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -27,6 +28,19 @@ class Plumbing:
     hiccup_share: float = 0.02
     hiccup_s: float = 0.004
     """That share of batches have their replies held up, for an exponential time with this mean."""
+    network_s: float = 0.0
+    """Added each way between API servers and workers: to calls, replies and load reports."""
+
+
+@dataclass(frozen=True)
+class Outage:
+    """Some workers are away for a time. From 0 they join later, and without an end they leave."""
+
+    workers: range
+    start_s: float
+    end_s: float = math.inf
+    silent_s: float = 0.0
+    """How long they are cut off before the routers know. With 0 they say goodbye and drain."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +57,26 @@ class Scenario:
     api_servers: int = 1
     plumbing: Plumbing = field(default_factory=Plumbing)
     seed: int = 0
+    outages: tuple[Outage, ...] = ()
+    """Baselines, whose workers share one queue, ignore these."""
+    warm_up_s: float = 0.0
+    """What happens in this first part of `duration_s` is not counted."""
 
 
 @dataclass
 class Outcome:
-    """Counts of requests, as clients saw them, from a cold start."""
+    """Counts of requests, as clients saw them."""
 
     sent: int = 0
     good: int = 0
     late: int = 0
     refused: int = 0
     failed: int = 0
+    lost: int = 0
+    """Those that a silent worker held until the routers gave it up."""
     bad_inputs: int = 0
+    load_reports: int = 0
+    """Each counts once for every router that it reaches."""
     goodput_per_s: float = 0.0
     """Good answers received before the scenario's end, for each second of it."""
     latencies_s: list[float] = field(default_factory=list, repr=False)

@@ -12,9 +12,9 @@ from typing import Any
 
 from corkserve.dispatcher import Batch, CorkDispatcher, Request
 from corkserve.dispatcher.records import Load
-from corkserve.dispatcher.router import Router
+from corkserve.dispatcher.router import BROADCAST_EVERY_S, Router
 from corkserve.tuning.baselines import Baseline, BaselineBatcher
-from corkserve.tuning.scenario import Outcome, Scenario
+from corkserve.tuning.scenario import Outage, Outcome, Scenario
 from corkserve.tuning.traffic import Callers, Traffic
 
 _NO_TIMER_S = 0.00005  # a wake-up this near is taken at once
@@ -48,6 +48,8 @@ class _Station:
         self.batcher = batcher
         self.idle = sorted(slowness)
         self.wake_at_s: float | None = None
+        self.broadcast_s = -math.inf
+        self.lost: list[_Call] | None = None  # a list while it is silent
 
 
 @lru_cache(maxsize=1)
@@ -69,18 +71,20 @@ class _Simulation:
         self._order = count()
         self._outcome = Outcome()
         self._routers: list[Router[_Station]] = []
+        if scenario.warm_up_s:
+            self._at(scenario.warm_up_s, self._start_counting)
         if baseline is not None:
             self._stations = [_Station(BaselineBatcher(baseline, scenario), [*scenario.slowness])]
             return
         self._stations = [_Station(CorkDispatcher(scenario.policy), [s]) for s in scenario.slowness]
         if len(self._stations) > 1:
             self._routers = [Router(scenario.policy, seed=n) for n in range(scenario.api_servers)]
-            for router in self._routers:
-                for station in self._stations:
-                    router.add(station)
+            self._link(0.0, self._stations)
+            for outage in scenario.outages:
+                self._plan(outage)
 
     def run(self, to_beat_per_s: float) -> Outcome:
-        scenario, outcome, events = self._scenario, self._outcome, self._events
+        scenario, events = self._scenario, self._events
         times_s = _send_times_s(scenario.traffic, scenario.duration_s, scenario.seed)
         affordable = (
             math.inf if self._callers else len(times_s) - to_beat_per_s * scenario.duration_s
@@ -90,12 +94,42 @@ class _Simulation:
             while events and events[0][0] <= sent_s:
                 now_s, _, handle, arguments = heapq.heappop(events)
                 handle(now_s, *arguments)
+            outcome = self._outcome
             if sent_s == math.inf or outcome.late + outcome.refused + outcome.failed > affordable:
                 break
             send = self._call_again if self._callers else self._send
             send(sent_s, routers[index % len(routers)])
-        outcome.goodput_per_s /= scenario.duration_s
+        outcome.goodput_per_s /= scenario.duration_s - scenario.warm_up_s
         return outcome
+
+    def _start_counting(self, now_s: float) -> None:
+        self._outcome = Outcome()
+
+    def _plan(self, outage: Outage) -> None:
+        stations = [self._stations[index] for index in outage.workers]
+        if outage.silent_s:
+            self._at(outage.start_s, self._silence, stations)
+        self._at(min(outage.start_s + outage.silent_s, outage.end_s), self._unlink, stations)
+        if outage.end_s < math.inf:
+            self._at(outage.end_s, self._link, stations)
+
+    def _silence(self, now_s: float, stations: list[_Station]) -> None:
+        for station in stations:
+            station.lost = []
+
+    def _unlink(self, now_s: float, stations: list[_Station]) -> None:
+        for station in stations:
+            for router in self._routers:
+                router.remove(station)
+            lost, station.lost = station.lost or [], None
+            self._outcome.lost += len(lost)
+            for call in lost:
+                self._end(now_s, call)
+
+    def _link(self, now_s: float, stations: list[_Station]) -> None:
+        for station in stations:
+            for router in self._routers:
+                router.add(station)
 
     def _at(self, time_s: float, handle: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (time_s, next(self._order), handle, arguments))
@@ -128,10 +162,13 @@ class _Simulation:
         call.station = router.pick(rows, call.arrived_s) if router else self._stations[0]
         outcome.sent += 1
         outcome.bad_inputs += call.bad
-        self._at(call.arrived_s + self._between(self._plumbing.link_s), self._submit, call)
+        transit_s = self._between(self._plumbing.link_s) + self._plumbing.network_s
+        self._at(call.arrived_s + transit_s, self._submit, call)
 
     def _submit(self, now_s: float, call: _Call) -> None:
-        if call.station.batcher.submit(call, now_s):
+        if call.station.lost is not None:
+            call.station.lost.append(call)
+        elif call.station.batcher.submit(call, now_s):
             self._refuse(now_s, call)
         elif call.station.idle or isinstance(call.station.batcher, CorkDispatcher):
             self._decide(now_s, call.station)
@@ -172,27 +209,53 @@ class _Simulation:
     def _finish(
         self, now_s: float, station: _Station, batch: Batch, slowness: float, elapsed_s: float
     ) -> None:
-        plumbing, outcome, batcher = self._plumbing, self._outcome, station.batcher
+        plumbing, batcher = self._plumbing, station.batcher
         station.idle = sorted([*station.idle, slowness])
-        reply_s = now_s + self._between(plumbing.reply_s)
+        reply_s = now_s + self._between(plumbing.reply_s) + plumbing.network_s
         if self._random.random() < plumbing.hiccup_share:
             reply_s += self._random.expovariate(1 / plumbing.hiccup_s)
         pieces: Any = batch.pieces
+        ended: list[Any] = []
         if any(call.bad for call, _, _ in pieces):
-            for call in batcher.fail(batch, now_s, elapsed_s):
-                outcome.failed += 1
-                self._end(reply_s, call)
+            ended += batcher.fail(batch, now_s, elapsed_s)
+            tell = self._fail
         else:
+            tell = self._answer
             batcher.finish(batch, now_s, elapsed_s)
             for call, start, stop in pieces:
                 call.unanswered -= stop - start
                 if not call.unanswered:
-                    self._answer(reply_s, call)
-        if self._routers and isinstance(batcher, CorkDispatcher):
-            # A report travels with replies, so only the routers that are owed one hear it.
-            for router in dict.fromkeys(call.router for call, _, _ in pieces):
-                self._at(now_s + plumbing.link_s[1], _report, router, station, batcher.load(now_s))
+                    ended.append(call)
+        if station.lost is not None:
+            station.lost += ended
+            self._decide(now_s, station)
+            return
+        for call in ended:
+            tell(reply_s, call)
         self._decide(now_s, station)
+        if self._routers and isinstance(batcher, CorkDispatcher):
+            heard_s = now_s + plumbing.link_s[1] + plumbing.network_s
+            self._at(heard_s, self._hear, station, pieces, ended, batcher.load(now_s))
+
+    def _hear(
+        self, now_s: float, station: _Station, pieces: Any, ended: list[_Call], load: Load
+    ) -> None:
+        """A batch's replies reach their routers, and after them its load report."""
+        for call in ended:
+            _done(now_s, call)
+        routers = self._routers
+        if now_s - station.broadcast_s >= BROADCAST_EVERY_S:
+            station.broadcast_s = now_s
+        else:
+            callers = {call.router for call, _, _ in pieces}
+            routers = [router for router in routers if router in callers]
+        for router in routers:
+            router.report(station, load, now_s)
+        self._outcome.load_reports += len(routers)
+
+    def _fail(self, reply_s: float, call: _Call) -> None:
+        self._outcome.failed += 1
+        self._end(reply_s, call)
 
     def _answer(self, reply_s: float, call: _Call) -> None:
         outcome = self._outcome
@@ -205,18 +268,23 @@ class _Simulation:
             outcome.late += 1
         self._end(reply_s, call)
 
-    def _refuse(self, now_s: float, call: Request) -> None:
+    def _refuse(self, now_s: float, call: Any) -> None:
+        if call.station.lost is not None:
+            call.station.lost.append(call)
+            return
         self._outcome.refused += 1
+        now_s += self._plumbing.network_s
+        if call.router is not None:
+            self._at(now_s, _done, call)
         # A closed-loop caller backs off for about one model call before it tries again.
         self._end(now_s + self._scenario.model.mean_s(call.rows), call)
 
-    def _end(self, reply_s: float, call: Any) -> None:
+    def _end(self, reply_s: float, call: _Call) -> None:
         call.unanswered = -1  # a piece that was already running answers nobody
-        if call.router is not None:
-            call.router.done(call.station, call.rows)
         if self._callers:
             self._call_again(reply_s, call.router)  # over the same connection
 
 
-def _report(now_s: float, router: Router[_Station], station: _Station, load: Load) -> None:
-    router.report(station, load, now_s)
+def _done(now_s: float, call: _Call) -> None:
+    assert call.router is not None
+    call.router.done(call.station, call.rows)

@@ -76,3 +76,27 @@ def test_workers_come_and_go():
     assert r.pick(1, 0) != 19
     with pytest.raises(LookupError, match="no worker"):
         router("").pick(1, 0)
+
+
+def test_routers_with_the_same_picture_spread_over_workers_that_others_use():
+    picks = set()
+    for seed in range(16):
+        r = Router(BatchPolicy(max_batch_size=16, max_latency_ms=None), seed=seed)
+        for worker in "abcd":
+            r.add(worker)
+            r.report(worker, IDLE, 0)
+        picks.add(r.pick(1, 0))
+    assert picks == set("abcd")
+
+
+def test_an_open_batch_is_left_sooner_when_other_routers_fill_it_too():
+    def joined(own_rows):
+        r = router("a")
+        for _ in range(own_rows):
+            r.pick(1, 0)
+        r.add("b")
+        r.report("a", IDLE._replace(backlog_s=0.024, rows=4, open_rows=4), 0)
+        r.report("b", IDLE._replace(backlog_s=0.015), 0)
+        return "".join(r.pick(1, 0) for _ in range(16)).index("b")
+
+    assert joined(own_rows=1) <= 5 < 10 <= joined(own_rows=4)

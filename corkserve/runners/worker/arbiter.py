@@ -9,12 +9,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from corkserve.dispatcher.router import BROADCAST_EVERY_S
 from corkserve.runners.link.frames import Link
 from corkserve.runners.link.messages import LoadReport
 from corkserve.runners.worker.threads import Threads
 
 if TYPE_CHECKING:
     from corkserve.runners.worker.lane import Lane
+    from corkserve.runners.worker.run import Run
 
 _TIMER_STEP_S = 0.001  # The event loop's timers count whole milliseconds.
 _NOW_S = 0.00005  # A wake-up that is nearer than this is not worth a timer.
@@ -25,6 +27,7 @@ class Arbiter:
         self.lanes: list[Lane] = []  # Those that have a dispatcher.
         self.free_slots = slots
         self.load_listeners: set[Link] = set()
+        self._broadcast_s: dict[Lane, float] = {}
         self._slots = slots
         self._threads = threads
         # Sync generators take a slot for each item, so a slow reader holds none.
@@ -64,13 +67,19 @@ class Arbiter:
         self._steps.append((work, done))
         self.advance()
 
-    def report_load(self, lane: Lane, now_s: float) -> None:
+    def report_load(self, lane: Lane, now_s: float, run: Run | None = None) -> None:
+        """Tell the callers of a batch that has ended, and now and then every other listener."""
         assert lane.dispatcher is not None
         load = lane.dispatcher.load(now_s)
         if ahead_s := self.ahead_s(lane, now_s, now_s + lane.dispatcher.target_s):
             load = load._replace(backlog_s=load.backlog_s + ahead_s)
         report = LoadReport(lane.method.name, list(load))
-        for link in self.load_listeners:
+        links = self.load_listeners
+        if now_s - self._broadcast_s.get(lane, -math.inf) >= BROADCAST_EVERY_S:
+            self._broadcast_s[lane] = now_s
+        elif run is not None and len(links) > 1:
+            links = links & {job.session for job, _, _ in run.pieces}
+        for link in links:
             link.send(report)
 
     def _start_steps(self, most: int) -> None:
