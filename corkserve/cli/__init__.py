@@ -11,7 +11,10 @@ from corkserve._version import __version__
 from corkserve.cli.refusals import refusal
 from corkserve.exceptions import CorkserveException
 
-_COMMANDS = ("bench", "config", "doctor", "models", "profile", "serve", "set", "tune")
+_COMMANDS = (
+    *("bench", "config", "doctor", "kubernetes", "models", "profile", "serve", "set"),
+    *("start-http-server", "start-runner-server", "tune"),
+)
 _ALIASES = {"serve-http": "serve", "model": "models"}
 _BENTOML_COMMANDS = (
     *("build", "containerize", "list", "get", "delete", "export", "import", "push", "pull"),

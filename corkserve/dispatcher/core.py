@@ -106,6 +106,16 @@ class CorkDispatcher:
         """The most rows in a batch: `max_batch_size`, or less after running out of memory."""
         return self._recovery.ceiling
 
+    @property
+    def best_row_s(self) -> float:
+        """What a row costs in the most efficient batch that is on time, or 0 if that is unknown."""
+        forecast = self._forecast
+        rows = forecast.batch_rows
+        # Under load a request waits for the batch that runs, and then for its own.
+        while rows > 1 and 2 * forecast.call_s(rows) > self.target_s:
+            rows = rows * 7 // 8
+        return forecast.call_s(rows) / rows if self.policy.merge else 0.0
+
     def submit(self, request: Request, now_s: float, ahead_s: float = 0.0) -> Refusal | None:
         """Queue a request, or refuse it. `ahead_s` is other work that holds the worker first."""
         queue, express = self._queue, self._express

@@ -1,9 +1,9 @@
 """How much of a worker a method's traffic needs, and so how many workers to run.
 
-Busy time cannot say. A model with a fixed cost for each batch is busy all the time at a tenth of its
-capacity, in small batches. So the rows that are offered are priced as efficient batches would run
-them, by the cost model. Only where requests wait or are refused is the price what was really paid,
-since then bigger batches were to be had, and something else kept them small.
+Busy time cannot say. A model with a fixed cost for each batch is busy all the time at a tenth of
+its capacity, in small batches. So the rows that are offered are priced as efficient batches would
+run them, by the cost model. Only where requests wait or are refused is the price what was really
+paid, since then bigger batches were to be had, and something else kept them small.
 """
 
 from __future__ import annotations
@@ -16,12 +16,15 @@ TARGET_LOAD = 0.7
 """Of each worker. The rest is room for bursts, and for the time that a new worker takes to load."""
 
 _MEMORY_S = 5.0
+_SHORTEST_S = 1e-6
+_REFUSING_SHARE = 0.02
+_NOTHING = 1e-6  # rows each second, at which a fading rate has become none
 _CALLS_REMEMBERED = 3  # for a model so slow that most seconds see no call end
 _BACKED_UP_CALLS = 2  # a request that waits for more calls than this has been left out of one
 
 
 class Work(NamedTuple):
-    """A method's totals in one worker, since its start."""
+    """What a method did in one worker, in some stretch of time."""
 
     rows: float = 0  # that ran
     refused_rows: float = 0
@@ -34,7 +37,7 @@ class Work(NamedTuple):
 
 class LoadEstimate:
     def __init__(self) -> None:
-        self._before = Work()
+        self._call_s = 0.0
         self._queued_before = 0
         self._rates = Work()  # each second
         self._queue_growth = 0.0  # requests each second
@@ -44,19 +47,21 @@ class LoadEstimate:
 
         `best_row_s` is a row's price in an efficient batch, or 0 if that is not known.
         """
-        call_s = work.model_s / work.calls if work.calls else 0.0
-        gain = 1 - math.exp(-elapsed_s / max(_MEMORY_S, _CALLS_REMEMBERED * call_s))
-        steps = zip(self._rates, work, self._before, strict=True)
-        rates = Work(*(rate + gain * ((new - old) / elapsed_s - rate) for rate, new, old in steps))
+        if work.calls:
+            self._call_s = work.model_s / work.calls
+        elapsed_s = max(elapsed_s, _SHORTEST_S)
+        gain = 1 - math.exp(-elapsed_s / max(_MEMORY_S, _CALLS_REMEMBERED * self._call_s))
+        steps = zip(self._rates, work, strict=True)
+        self._rates = Work(*(rate + gain * (new / elapsed_s - rate) for rate, new in steps))
         growth = (queued - self._queued_before) / elapsed_s
         self._queue_growth += gain * (growth - self._queue_growth)
-        is_stuck = self._queued_before and queued and work.calls == self._before.calls
-        self._before, self._queued_before, self._rates = work, queued, rates
+        is_stuck = self._queued_before and queued and not work.calls
+        self._queued_before = queued
         return max(self._load(best_row_s), 1.0 if is_stuck else 0.0)
 
     def _load(self, best_row_s: float) -> float:
         rates = self._rates
-        if not (rates.rows and rates.requests and rates.calls):
+        if min(rates.rows, rates.requests, rates.calls) < _NOTHING:
             return 0.0
         offered = rates.rows + rates.refused_rows
         offered += max(self._queue_growth, 0) * rates.rows / rates.requests
@@ -64,7 +69,7 @@ class LoadEstimate:
         is_backed_up = (
             rates.wait_s / rates.requests > _BACKED_UP_CALLS * rates.model_s / rates.calls
         )
-        is_refusing = rates.refused_rows > (1 - TARGET_LOAD) / 10 * rates.rows
+        is_refusing = rates.refused_rows > _REFUSING_SHARE * rates.rows
         if best_row_s and not (is_backed_up or is_refusing):
             row_s = min(row_s, best_row_s)
         return offered * row_s
@@ -82,7 +87,7 @@ class Autoscaler:
         needs, need = self._needs, math.ceil(load / TARGET_LOAD)
         if not needs:  # The count at the start gets its time too.
             needs.append((now_s, workers))
-        while needs and (needs[-1][1] <= need):
+        while needs and needs[-1][1] <= need:
             needs.pop()
         needs.append((now_s, need))
         while needs[0][0] < now_s - self._delay_s:

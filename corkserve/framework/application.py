@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from corkserve.configuration.declared import Declared
 from corkserve.exceptions import ConfigurationError
@@ -35,7 +35,6 @@ class Application:
     entry: RunnerDescription
     routes: Sequence[Route]
     description: str | None = None
-    on_deployment: Sequence[Callable[[], Any]] = ()  # Run once, before any worker starts.
     notices: Sequence[str] = ()
     mounts: Sequence[Mount] = ()  # The entry runner must have been given them: `with_mounts`.
     middleware: Sequence[Middleware] = ()
@@ -78,11 +77,14 @@ class Application:
                 )
             owners[route.path] = name
 
+    def wanted(self, runner_name: str) -> dict[str, str | None]:
+        """The variables that a runner's processes are declared to need."""
+        return {**self.variables.get(self.entry.name, {}), **self.variables.get(runner_name, {})}
+
     def environment(self, runner_name: str) -> dict[str, str]:
         """What a runner's processes need beside this one's variables, which win."""
-        wanted = {**self.variables.get(self.entry.name, {}), **self.variables.get(runner_name, {})}
         added = {}
-        for name, default in wanted.items():
+        for name, default in self.wanted(runner_name).items():
             if name in os.environ:
                 continue
             if default is None:
@@ -96,6 +98,20 @@ class Application:
     @property
     def runners(self) -> list[RunnerDescription]:
         return [runner for top in (self.entry, *self.peers) for runner in callers_first(top)]
+
+    def runner(self, name: str) -> RunnerDescription:
+        return next(runner for runner in self.runners if runner.name == name)
+
+    def hosting(self, runner_name: str) -> Application:
+        """What a runner server shows over HTTP: only the pages that every server has."""
+        return Application(
+            self.runner(runner_name),
+            routes=(),
+            metrics_namespace=self.metrics_namespace,
+            names_runner=self.names_runner,
+            has_schema=False,
+            name=self.shown_name,
+        )
 
     def declared(self) -> list[Declared]:
         return [

@@ -143,7 +143,11 @@ class ServerContext:
     @property
     def worker_index(self) -> int | None:
         """From 1."""
-        return worker.index if (worker := current_worker()) else None
+        if (worker := current_worker()) is None:
+            return None
+        # Code picks its GPU by this, and Ray shows each worker only its own.
+        has_gpu = worker.deployment.settings.runners[worker.runner.name].resources.gpu
+        return 1 if has_gpu and worker.deployment.is_on_ray else worker.index
 
     @property
     def service_name(self) -> str | None:

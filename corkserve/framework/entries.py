@@ -1,14 +1,22 @@
-"""Where each kind of process begins. Each imports only what it needs, and the supervisor none."""
+"""Where each kind of process begins. Each imports only what it needs, and the supervisor none.
+
+A deployment comes as a pickle. Its settings may name a class of the user's, which can be unpickled
+only once the target's folder is on the path.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from corkserve.runners.link.address import Address
     from corkserve.runners.processes.child import Control
+
+Flags = Mapping[str, tuple[Any, str]]  # By key under `api_server`: a value, and its flag.
 
 
 class Target(NamedTuple):
@@ -16,26 +24,37 @@ class Target(NamedTuple):
     working_dir: Path
 
 
-def plan(
-    target: Target, flags: Mapping[str, tuple[Any, str]], folder: Path, control: Control
-) -> None:
+class Part(NamedTuple):
+    """Which of a target's runners one server runs, and where the others are. Names are as typed."""
+
+    runner_name: str | None = None  # It is offered to other servers, and no route is served.
+    service_name: str | None = None  # The same, unless it is the entry.
+    depends: tuple[tuple[str, Address], ...] = ()
+    ray_address: str | None = None
+
+
+WHOLE = Part()
+
+
+def plan(target: Target, flags: Flags, part: Part, folder: Path, control: Control) -> None:
     from corkserve.framework.planning import report_plan
 
-    report_plan(target, flags, folder, control)
+    report_plan(target, flags, part, folder, control)
 
 
-def serve_http(target: Target, arguments: bytes, control: Control) -> None:
+def serve_http(target: Target, deployment: bytes, index: int, control: Control) -> None:
     from corkserve.framework.server.main import run_api_server
     from corkserve.framework.targets import load_target
     from corkserve.runners.processes.child import keep_freed_memory
 
     keep_freed_memory()
     application = load_target(*target)
-    index, deployment = pickle.loads(arguments)
-    run_api_server(application, index, deployment, control)
+    run_api_server(application, index, pickle.loads(deployment), control)
 
 
-def serve_runner(target: Target, arguments: bytes, control: Control) -> None:
+def serve_runner(
+    target: Target, deployment: bytes, name: str, index: int, control: Control
+) -> None:
     from corkserve.framework.codecs.limits import adopt_limits
     from corkserve.framework.targets import enter_target
     from corkserve.runners.processes.child import die_with_parent
@@ -43,6 +62,7 @@ def serve_runner(target: Target, arguments: bytes, control: Control) -> None:
 
     die_with_parent()
     application = enter_target(*target)
-    name, index, deployment = pickle.loads(arguments)
-    adopt_limits(deployment.settings.server.limits)  # IO descriptors read their bodies here.
-    run_worker(next(r for r in application.runners if r.name == name), index, deployment, control)
+    # On Ray it was planned on another host.
+    here = dataclasses.replace(pickle.loads(deployment), folder=control.run_folder)
+    adopt_limits(here.settings.server.limits)  # IO descriptors read their bodies here.
+    run_worker(application.runner(name), index, here, control)

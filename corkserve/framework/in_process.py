@@ -17,7 +17,8 @@ from starlette.types import Receive, Scope, Send
 
 from corkserve.exceptions import StateException
 from corkserve.framework.application import Application
-from corkserve.framework.planning import lay_out, run_deployment_hooks
+from corkserve.framework.layout import lay_out
+from corkserve.framework.planning import run_deployment_hooks
 from corkserve.framework.server.app import ApiServer
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.description import RunnerDescription
@@ -54,12 +55,13 @@ class InProcessApp:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             deployment = lay_out(application, {}, folder).deployment
             sockets = {name: paths[:1] for name, paths in deployment.sockets.items()}
-            deployment = dataclasses.replace(deployment, sockets=sockets)
+            workers = dict.fromkeys(sockets, 1)
+            deployment = dataclasses.replace(deployment, sockets=sockets, workers=workers)
             for runner in application.runners:
                 for name, value in application.environment(runner.name).items():
                     os.environ[name] = value
                     stack.callback(os.environ.pop, name, None)
-            await asyncio.to_thread(run_deployment_hooks, application)
+            await asyncio.to_thread(run_deployment_hooks, application.runners)
             for runner in reversed(application.runners):
                 await stack.enter_async_context(_worker_thread(runner, deployment))
             api = ApiServer(application, 1, deployment)

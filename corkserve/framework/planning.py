@@ -1,184 +1,143 @@
-"""From an application and its settings to the processes that serve it.
-
-Whatever can be found wrong without loading a model is found here, before anything starts.
-"""
+"""The planner: imports the user's code once, and tells the supervisor which processes to run."""
 
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
 import inspect
-import math
 import os
 import pickle
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from corkserve.configuration.resolve import resolve
-from corkserve.configuration.settings import Settings
-from corkserve.dispatcher import CorkDispatcher
+from corkserve.configuration.environment import SERVER_FOLDER_VARIABLE
 from corkserve.exceptions import ConfigurationError
-from corkserve.framework import snapshots, startup_report
+from corkserve.framework import startup_report
 from corkserve.framework.application import Application
-from corkserve.framework.entries import Target, serve_http, serve_runner
+from corkserve.framework.entries import Flags, Part, Target, serve_http, serve_runner
+from corkserve.framework.layout import Layout, lay_out
 from corkserve.framework.targets import load_target, locate
-from corkserve.observability.findings import diagnose
-from corkserve.observability.logs import FORMAT_VARIABLE, log, set_log_format
+from corkserve.observability.logs import FORMAT_VARIABLE
 from corkserve.observability.meters import identity_labels
-from corkserve.observability.otel import choices
-from corkserve.runners import hardware
-from corkserve.runners.deployment import Deployment, batch_policy, is_merged
+from corkserve.runners.deployment import Deployment
 from corkserve.runners.description import RunnerDescription
-from corkserve.runners.placement import Environment, Placement
+from corkserve.runners.placement import Environment, one_workers_share
 from corkserve.runners.processes.child import Control
-from corkserve.runners.processes.plan import Plan, ProcessPlan
-
-_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-# Where all the processes of one server can agree on something, such as what `latest` means.
-_FOLDER_VARIABLE = "_CORKSERVE_SERVER_FOLDER"
-_FEWEST_AUTO_THREADS, _MOST_AUTO_THREADS = 40, 1024  # Each starts only when it is needed.
-
-
-@dataclass(frozen=True)
-class Layout:
-    deployment: Deployment
-    environments: Mapping[str, list[Environment]]  # Of each worker of each runner.
+from corkserve.runners.processes.plan import (
+    USER_METRICS_FOLDER,
+    USER_METRICS_VARIABLE,
+    CrewPlan,
+    Entry,
+    Plan,
+    ProcessPlan,
+    RayPlan,
+)
 
 
-def lay_out(application: Application, flags: Mapping[str, tuple[Any, str]], folder: Path) -> Layout:
-    """Resolve and check the settings, place the workers, and log what the user should know."""
-    application.check_routes()
-    resolved = resolve(application.declared(), flags)
-    settings, runners = resolved.settings, application.runners
-    placement = Placement(hardware.usable_cpus(), hardware.gpu_count, os.environ)
-    environments = {
-        runner.name: [
-            placed | application.environment(runner.name)
-            for placed in placement.place(runner, settings.runners[runner.name])
-        ]
-        for runner in runners
-    }
-    workers = {name: len(each) for name, each in environments.items()}
-    (folder / "metrics").mkdir()
-    deployment = Deployment(
-        application.entry.name,
-        settings,
-        sockets={
-            runner.name: tuple(str(folder / f"{n}.{i}.sock") for i in range(workers[runner.name]))
-            for n, runner in enumerate(runners)
-        },
-        threads={runner.name: _threads(runner, settings, workers) for runner in runners},
-        metrics_folder=folder / "metrics",
-        service_name=application.shown_name,
-        peers=frozenset(runner.name for runner in application.peers),
-    )
-    for route in application.routes:
-        route.make_codec()
-    for runner in runners:
-        _check_policies(runner, deployment)
-    set_log_format(settings.server.log_format)
-    telemetry = choices.check(settings.server)
-    for notice in (*application.notices, *resolved.notices, *placement.warnings, *telemetry):
-        log.warning("%s", notice)
-    for finding in diagnose(snapshots.describe(application, deployment)):
-        tell = log.warning if finding.severity == "warning" else log.info
-        tell("%s: %s %s", finding.method, finding.evidence, finding.fix)
-    return Layout(deployment, environments)
-
-
-def run_deployment_hooks(application: Application) -> None:
-    for hook in application.on_deployment:
+def run_deployment_hooks(runners: Iterable[RunnerDescription]) -> None:
+    for hook in (hook for runner in runners for hook in runner.on_deployment):
         if inspect.iscoroutine(result := hook()):
             asyncio.run(result)
 
 
-def report_plan(
-    target: Target, flags: Mapping[str, tuple[Any, str]], folder: Path, control: Control
-) -> None:
-    """The planner process."""
-    inherited = dict(os.environ)
-    os.environ[_FOLDER_VARIABLE] = str(folder)
+def report_plan(target: Target, flags: Flags, part: Part, folder: Path, control: Control) -> None:
+    user_metrics = os.environ.get(USER_METRICS_VARIABLE) or str(folder / USER_METRICS_FOLDER)
+    os.environ[SERVER_FOLDER_VARIABLE] = str(folder)
     application = load_target(*target)
-    layout = lay_out(application, flags, folder)
+    layout = lay_out(application, flags, folder, part)
     imported = dict(os.environ)
-    os.chdir(locate(*target)[0])
-    run_deployment_hooks(application)
+    os.chdir(locate(*target).folder)
+    started = [runner for runner in application.runners if runner.name in layout.environments]
+    run_deployment_hooks(started)
     env = {name: value for name, value in os.environ.items() if imported.get(name) != value}
-    (folder / "user-metrics").mkdir()
-    env[_METRICS_VARIABLE] = inherited.get(_METRICS_VARIABLE) or str(folder / "user-metrics")
-    env[_FOLDER_VARIABLE] = str(folder)
+    (folder / USER_METRICS_FOLDER).mkdir()
+    env[USER_METRICS_VARIABLE] = user_metrics
+    env[SERVER_FOLDER_VARIABLE] = str(folder)
     env[FORMAT_VARIABLE] = layout.deployment.settings.server.log_format
-    is_over = threading.Event()
-    control.ready(is_over.set, _plan(target, application, layout, env))
-    is_over.wait()
 
-
-def _plan(target: Target, application: Application, layout: Layout, env: Environment) -> Plan:
-    deployment, runners = layout.deployment, application.runners
+    deployment = layout.deployment
     server = deployment.settings.server
-    processes = [
-        ProcessPlan(
-            f"api:{index}",
-            _entry(serve_http, target, index, deployment),
-            application.environment(application.entry.name) | env,
-            labels=_labels(deployment, "api", index),
-        )
-        for index in range(1, server.workers + 1)
-    ]
-    for rank, runner in enumerate(runners, start=1):
-        places = zip(layout.environments[runner.name], deployment.sockets[runner.name], strict=True)
-        for index, (own_env, socket_path) in enumerate(places, start=1):
-            entry = _entry(serve_runner, target, runner.name, index, deployment)
-            name = f"{runner.name}:{index}"
-            labels = _labels(deployment, runner.name, index)
-            processes.append(ProcessPlan(name, entry, own_env | env, socket_path, rank, labels))
-    return Plan(
+    plan = Plan(
         host=server.http.host,
         port=server.http.port,
         backlog=server.backlog,
         scheme="https" if server.ssl.enabled else "http",
         grace_s=server.graceful_shutdown_s,
-        processes=processes,
+        processes=_api_servers(target, application, deployment, env),
         metrics_folder=deployment.metrics_folder,
         summary=startup_report.summary(application, deployment),
         log_format=server.log_format,
-        keeps_planner=bool(application.on_deployment),
+        keeps_planner=any(runner.on_deployment for runner in started),
     )
+    if part.ray_address is None:
+        plan.processes.extend(_workers(target, layout, env))
+    else:
+        crews = _crews(target, application, layout, env)
+        ray = RayPlan(part.ray_address, locate(*target).folder, crews)
+        plan = dataclasses.replace(plan, ray=ray)
+    is_over = threading.Event()
+    control.ready(is_over.set, plan)
+    is_over.wait()
 
 
-def _labels(deployment: Deployment, name: str, index: int) -> dict[str, str]:
-    return {**identity_labels(deployment.service_name, name), "worker_index": str(index)}
+def _api_servers(
+    target: Target, application: Application, deployment: Deployment, env: Environment
+) -> list[ProcessPlan]:
+    # A runner server's only answers probes, and passes links on.
+    count = 1 if deployment.hosted else deployment.settings.server.workers
+    entry = functools.partial(serve_http, target, pickle.dumps(deployment))
+    env = application.environment(deployment.hosted or deployment.name) | env
+    labels = identity_labels(deployment.service_name, "api")
+    return [ProcessPlan.numbered("api", index, entry, env, labels) for index in range(1, count + 1)]
 
 
-def _entry(function: Any, *arguments: Any) -> bytes:
-    # Pickled twice: the settings may name a class of the user's, which can be unpickled only once
-    # the target's folder is on the path.
-    target, *rest = arguments
-    return pickle.dumps(functools.partial(function, target, pickle.dumps(rest)))
+def _workers(target: Target, layout: Layout, env: Environment) -> Iterable[ProcessPlan]:
+    deployment = layout.deployment
+    for rank, (name, environments) in enumerate(layout.environments.items(), start=1):
+        entry = _worker_entry(target, name, deployment)
+        labels = identity_labels(deployment.service_name, name)
+        places = zip(environments, deployment.sockets[name], strict=True)
+        for index, (own_env, path) in enumerate(places, start=1):
+            plan = ProcessPlan.numbered(name, index, entry, own_env | env, labels)
+            yield dataclasses.replace(plan, is_worker=True, socket_path=path, stop_rank=rank)
 
 
-def _threads(runner: RunnerDescription, settings: Settings, workers: Mapping[str, int]) -> int:
-    threads = settings.runners[runner.name].threads
-    if threads != "auto":
-        return threads
-    # Enough callers to fill each worker's next batch while its last one runs.
-    callers = sum(
-        2 * workers[callee.name] * settings.runners[callee.name].methods[name].max_batch_size
-        for callee in (*runner.dependencies, runner)
-        for name, method in callee.methods.items()
-        if is_merged(method, settings.runners[callee.name])
-    )
-    each = math.ceil(callers / workers[runner.name])
-    return min(max(each, _FEWEST_AUTO_THREADS), _MOST_AUTO_THREADS)
+def _crews(
+    target: Target, application: Application, layout: Layout, env: Environment
+) -> list[CrewPlan]:
+    deployment, crews = layout.deployment, []
+    _, module, attribute, is_adapter = locate(*target)
+    # Ray copies the target's folder to each node, and starts the worker in it.
+    shipped = Target("." if is_adapter else f"{module}:{attribute}", Path())
+    env = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")} | env
+    for rank, (name, environments) in enumerate(layout.environments.items(), start=1):
+        settings, workers = deployment.settings.runners[name], deployment.workers[name]
+        fewest = settings.min_workers or min(workers, settings.max_workers or workers)
+        most = settings.max_workers or max(workers, fewest)
+        if fewest < most and not settings.metrics.enabled:
+            raise ConfigurationError(
+                f"The workers of {name} cannot follow its load, since its metrics.enabled is "
+                "false. Turn that on, or drop min_workers and max_workers."
+            )
+        declared = {key: os.environ[key] for key in application.wanted(name) if key in os.environ}
+        crews.append(
+            CrewPlan(
+                name,
+                _worker_entry(shipped, name, deployment),
+                environments[0] | declared | env,
+                identity_labels(deployment.service_name, name),
+                rank,
+                one_workers_share(settings.resources, workers),
+                workers=min(max(workers, fewest), most),
+                fewest=fewest,
+                most=most,
+                scale_down_delay_s=settings.scale_down_delay_s,
+            )
+        )
+    return crews
 
 
-def _check_policies(runner: RunnerDescription, deployment: Deployment) -> None:
-    settings = deployment.settings.runners[runner.name]
-    for method in runner.methods.values():
-        try:
-            CorkDispatcher(batch_policy(method, settings, deployment.threads[runner.name]))
-        except ConfigurationError as error:
-            raise ConfigurationError(f"{runner.name}.{method.name}: {error}") from None
+def _worker_entry(target: Target, name: str, deployment: Deployment) -> Entry:
+    return functools.partial(serve_runner, target, pickle.dumps(deployment), name)

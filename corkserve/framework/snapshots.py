@@ -14,7 +14,7 @@ from corkserve.runners.live import live_settings
 
 def describe(application: Application, deployment: Deployment) -> Snapshot:
     """All that is known with no traffic."""
-    runners = application.runners
+    runners = [runner for runner in application.runners if deployment.reaches(runner.name)]
     methods = [each for runner in runners for each in _methods(runner, runners, deployment)]
     return Snapshot(deployment.service_name, __version__, methods)
 
@@ -41,7 +41,7 @@ def _methods(
             is_batched=is_batched,
             is_stream=method.is_stream,
             is_measured=settings.metrics.enabled,
-            workers=len(deployment.sockets[runner.name]),
+            workers=deployment.workers[runner.name],
             calls_at_once=1 if is_batched else threads,
             max_batch_size=batching.max_batch_size,
             max_latency_ms=batching.max_latency_ms if is_batched else None,
@@ -65,7 +65,7 @@ def _callers(
             if not (method.is_async or method.is_internal or method.layout)
         ]
         if serial and callee in runner.dependencies:
-            workers, threads = len(deployment.sockets[runner.name]), deployment.threads[runner.name]
+            workers, threads = deployment.workers[runner.name], deployment.threads[runner.name]
             yield Caller(runner.name, _section(runner), serial[0], workers, threads)
 
 

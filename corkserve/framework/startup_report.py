@@ -14,14 +14,26 @@ def summary(application: Application, deployment: Deployment) -> list[str]:
         paths[model.runner, model.method] = (
             f"/v2/models/{model.name}/versions/{model.version}/infer"
         )
+    if deployment.hosted:
+        paths.clear()
     lines = []
-    for runner in application.runners:
-        workers, threads = len(deployment.sockets[runner.name]), deployment.threads[runner.name]
-        lines.append(f"{runner.name}: workers={workers} threads={threads}")
+    for runner in (each for each in application.runners if deployment.reaches(each.name)):
+        addresses = deployment.remotes.get(runner.name)
+        lines.append(f"{runner.name}: {_workers(runner.name, deployment)}")
         for name, batching in deployment.settings.runners[runner.name].methods.items():
             label = f"POST {path}" if (path := paths.get((runner.name, name))) else name
-            lines.append(f"  {label}: {_batching(runner.methods[name], batching)}")
+            if not addresses:
+                lines.append(f"  {label}: {_batching(runner.methods[name], batching)}")
+            elif path:  # Its runner servers' settings are the ones that count.
+                lines.append(f"  {label}")
     return lines
+
+
+def _workers(name: str, deployment: Deployment) -> str:
+    if name in deployment.remotes:
+        return f"at {', '.join(map(str, deployment.remotes[name]))}"
+    count = "on Ray," if deployment.is_on_ray else f"workers={deployment.workers[name]}"
+    return f"{count} threads={deployment.threads[name]}"
 
 
 def _batching(method: MethodDescription, batching: BatchingSettings) -> str:

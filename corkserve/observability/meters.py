@@ -16,6 +16,7 @@ SERVICE_NAMESPACE = "bentoml_service"
 RUNNER_NAMESPACE = "bentoml_runner"
 API_SERVER_NAMESPACE = "bentoml_api_server"
 CLIENT_LEFT = 499  # The status under which a request is counted if its caller left, as in nginx.
+LOAD_METRIC = "corkserve_worker_load_ratio"
 _TOO_MANY = 429
 _TURNED_AWAY_AT = "When a request last got 429"
 # BentoML's default bounds, which differ between its two generations.
@@ -118,6 +119,9 @@ class MethodMeter:
             "corkserve_worker_busy_seconds_total",
             "counter",
             "Time that the method held its worker, as a share of the worker's threads",
+        )
+        self.load = series(
+            LOAD_METRIC, "gauge", "The share of the worker that the method's traffic asks for"
         )
         self.late = series(
             "corkserve_deadline_misses_total", "counter", "Requests finished after they were due"

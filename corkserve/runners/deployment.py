@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from corkserve.configuration.settings import BatchingSettings, RunnerSettings, Settings
 from corkserve.dispatcher import BatchPolicy
 from corkserve.runners.description import MethodDescription
+
+if TYPE_CHECKING:
+    from corkserve.runners.link.address import Address
+    from corkserve.runners.link.credentials import Credentials
 
 _NOT_POLICY = {"enabled", "retry_on_crash"}
 
@@ -18,11 +23,26 @@ _NOT_POLICY = {"enabled", "retry_on_crash"}
 class Deployment:
     name: str  # The entry runner's, which is the one that HTTP requests go to.
     settings: Settings
-    sockets: Mapping[str, tuple[str, ...]]  # Where each worker of each runner listens.
+    folder: Path  # Shared by the server's processes on this host.
+    workers: Mapping[str, int]  # Of each runner, as configured for one server.
     threads: Mapping[str, int]  # Each runner's slots in one worker, with "auto" worked out.
-    metrics_folder: Path
     service_name: str  # The `service_name` label.
     peers: frozenset[str] = frozenset()  # Other runners that HTTP requests go straight to.
+
+    # A runner's workers are in one of three places.
+    sockets: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # On this host.
+    remotes: Mapping[str, tuple[Address, ...]] = field(default_factory=dict)  # In runner servers.
+    is_on_ray: bool = False  # All are, and the roster says where.
+    hosted: str | None = None  # The runner that this server offers to others.
+    credentials: Credentials | None = None  # If there are links between hosts.
+
+    @property
+    def metrics_folder(self) -> Path:
+        return self.folder / "metrics"
+
+    def reaches(self, runner_name: str) -> bool:
+        """False for a runner that only a runner server calls, and whose address only that has."""
+        return self.is_on_ray or runner_name in self.sockets or runner_name in self.remotes
 
 
 def is_merged(method: MethodDescription, settings: RunnerSettings) -> bool:
@@ -59,4 +79,4 @@ def batch_policy(method: MethodDescription, settings: RunnerSettings, threads: i
 
 def share_of(total: int, index: int, workers: int) -> int:
     """Worker `index`'s part (from 1) of a bound that is set for all of them. The parts add up."""
-    return (total + workers - index) // workers
+    return (total + workers - 1 - (index - 1) % workers) // workers  # On Ray there may be more.

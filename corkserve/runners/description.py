@@ -59,7 +59,8 @@ class RunnerDescription:
     config: Mapping[str, Any] = field(default_factory=dict)  # Only what was written in code.
     kind: Literal["service", "runner"] = "service"
     dependencies: Sequence[RunnerDescription] = ()
-    # Hooks take the instance, and may return an awaitable.
+    on_deployment: Sequence[Callable[[], Any]] = ()  # Run once, before any of its workers starts.
+    # These take the instance, and may return an awaitable.
     on_startup: Sequence[Callable[[Any], Any]] = ()
     on_shutdown: Sequence[Callable[[Any], Any]] = ()
     # A runner's workers follow the hardware it supports; a service's follow `workers`.

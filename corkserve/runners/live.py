@@ -17,7 +17,7 @@ from corkserve.configuration.settings import BatchingSettings, RunnerSettings
 from corkserve.runners.deployment import Deployment
 
 POLL_S = 1.0
-_FILE = "live-changes"
+FILE = "live-changes"
 
 _Changes = dict[tuple[str, str], dict[str, Any]]  # Fields, by runner and method.
 
@@ -37,7 +37,7 @@ def live_settings(deployment: Deployment, runner_name: str) -> RunnerSettings:
 @contextlib.contextmanager
 def changing(deployment: Deployment) -> Iterator[None]:
     """Hold this from reading the settings to saving them: there may be other API servers."""
-    with (deployment.metrics_folder / f"{_FILE}.lock").open("w") as lock:
+    with (deployment.folder / f"{FILE}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -46,16 +46,16 @@ def save(deployment: Deployment, runner_name: str, method: str, new: BatchingSet
     first = vars(deployment.settings.runners[runner_name].methods[method])
     changes = _read(deployment)
     changes[runner_name, method] = {k: value for k, value in vars(new).items() if value != first[k]}
-    draft = deployment.metrics_folder / f"{_FILE}.new"
+    draft = deployment.folder / f"{FILE}.new"
     draft.write_bytes(pickle.dumps(changes))
-    draft.replace(deployment.metrics_folder / _FILE)
+    draft.replace(deployment.folder / FILE)
 
 
 def _read(deployment: Deployment) -> _Changes:
     if deployment.settings.server.admin_token is None:
         return {}
     try:
-        changes: _Changes = pickle.loads((deployment.metrics_folder / _FILE).read_bytes())
+        changes: _Changes = pickle.loads((deployment.folder / FILE).read_bytes())
     except FileNotFoundError:
         return {}
     return changes

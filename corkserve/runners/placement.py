@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from corkserve.configuration.environment import variable
-from corkserve.configuration.settings import RunnerSettings
+from corkserve.configuration.settings import ResourceSettings, RunnerSettings
 from corkserve.exceptions import ConfigurationError
 from corkserve.runners.description import RunnerDescription
 
@@ -106,3 +106,24 @@ class Placement:
         for device in free:
             self._gpu_use[device] = self._gpu_use.get(device, 0) + share
         return tuple(free)
+
+
+def place_anywhere(runner: RunnerDescription, settings: RunnerSettings) -> list[Environment]:
+    """For a host that is not known, and is taken to have just the resources that are asked for."""
+    gpus = math.ceil(_gpu_count(settings.resources))
+    placed = Placement(settings.resources.cpu or 1, lambda: gpus, {}).place(runner, settings)
+    # Whoever picks the host picks the devices.
+    return [{name: value for name, value in env.items() if name != _DEVICES} for env in placed]
+
+
+def one_workers_share(resources: ResourceSettings, workers: int) -> ResourceSettings:
+    gpus = _gpu_count(resources) / workers
+    return ResourceSettings(
+        cpu=resources.cpu / workers if resources.cpu else 1,
+        memory=resources.memory and resources.memory // workers,
+        gpu=math.ceil(gpus) if gpus > 1 else gpus,
+    )
+
+
+def _gpu_count(resources: ResourceSettings) -> float:
+    return len(resources.gpu) if isinstance(resources.gpu, tuple) else resources.gpu or 0

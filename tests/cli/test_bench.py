@@ -3,7 +3,6 @@
 import json
 import socket
 import ssl
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from click.testing import CliRunner
 from corkserve.cli import main
 from tests.support.plain_server import plain_server
 from tests.support.serving import serve_source
+from tests.support.tls import certificate
 
 SOURCE = """
 from pathlib import Path
@@ -137,9 +137,7 @@ def test_a_server_that_is_down_is_named():
 
 
 def test_https_is_verified_and_every_request_carries_the_token(tmp_path):
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -keyout key.pem -out cert.pem "
-    command += "-subj /CN=bench -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    certificate(tmp_path, "127.0.0.1")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
     (tmp_path / "body.json").write_text("{}")

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from corkserve.configuration.resolve import resolve
-from corkserve.framework.planning import lay_out
+from corkserve.framework.layout import lay_out
 from corkserve.framework.targets import load_target
-from corkserve.observability.findings.composition import no_gain
+from corkserve.observability.findings.composition import at_the_cap, no_gain
+from corkserve.observability.findings.load import overload
 from corkserve.observability.snapshot import Activity, Curve, Recent
 from tests.support import loading
 from tests.support.loading import callers
@@ -107,6 +108,10 @@ class Clinic:
     @api(batchable=True, max_batch_size=1, max_queue_size=1, max_latency_ms=1000)
     def swamped(self, rows: list[int]) -> list[int]:
         return model(rows, 0.02)
+
+    @api(batchable=True)
+    def broken(self, rows: list[int]) -> list[int]:
+        return [1 // row for row in rows]
 
 @service
 class Front:
@@ -268,6 +273,39 @@ def test_overload_gives_workers_and_a_queue_bound(server):
     call_s = recent["model_s"] / recent["calls"]
     assert workers >= (recent["requests"] + recent["refused"]) / recent["seconds"] * call_s > 1
     assert bound == pytest.approx(workers / call_s * (1 - call_s), abs=1)
+
+
+def test_a_method_whose_calls_all_fail_is_named_until_one_succeeds(server):
+    for _ in range(10):
+        assert findings(server, "broken") == {}
+        assert server.post("/broken", {"rows": [0]}).status_code == 500
+    assert "last 10 calls" in findings(server, "broken")["calls_fail"]["evidence"]
+    in_turn(server, "broken", [[1]])
+    assert findings(server, "broken") == {}
+
+
+def described(**fields):
+    known = {"workers": 1, "calls_at_once": 1, "timeout_s": 60, "max_latency_ms": 1000}
+    return SimpleNamespace(name="A.b", section="services.A", key=str, **known | fields)
+
+
+@pytest.mark.parametrize(("queue", "settings"), [(1, {"max_queue_size": 90}), (None, {})])
+def test_refusals_by_idle_workers_ask_for_room_to_wait_and_not_for_workers(queue, settings):
+    recent = Recent(seconds=60, calls=20, requests=200, refused=100, model_s=2)
+    method = described(batching={"max_queue_size": queue})
+    (found,) = overload(method, Activity(recent=recent))
+    assert (found.id, found.settings) == ("bursts_refused", settings)
+
+
+def test_no_gain_is_promised_for_larger_batches_from_one_size_alone():
+    recent = Recent(calls=20, full_calls=20, wait_s=9, latency_s=10)
+    activity = Activity(recent=recent, curve=Curve(40, 0, 0, []), timings=[(4, 40.0)] * 20)
+    (found,) = at_the_cap(described(max_batch_size=4), activity)
+    assert "at most 80 ms" in found.evidence and "times as many" not in found.evidence
+    assert not list(at_the_cap(described(max_batch_size=4, max_latency_ms=150), activity))
+    activity.timings.append((1, 40.0))
+    (found,) = at_the_cap(described(max_batch_size=4, max_latency_ms=150), activity)
+    assert "take 40 ms and serve 2.0 times as many" in found.evidence
 
 
 def test_requests_that_a_concurrency_limit_turns_away(tmp_path):

@@ -23,7 +23,9 @@ PATIENCE_S = 90  # Only a failing test waits this long.
 class Server:
     """A `corkserve serve` process, its log, and a client for it."""
 
-    def __init__(self, target, working_dir, *flags, env=None, command=None, host="127.0.0.1"):
+    def __init__(
+        self, target, working_dir, *flags, env=None, command=None, host="127.0.0.1", verb="serve"
+    ):
         """A variable that is None in `env` is unset."""
         inherited = {k: v for k, v in os.environ.items() if not re.match("BENTOML_|CORKSERVE_", k)}
         command = command or [sys.executable, "-m", "corkserve"]
@@ -35,7 +37,7 @@ class Server:
             *(["--host", host] if host else []),
         ]
         self.process = subprocess.Popen(
-            [*command, "serve", target, *where, *flags],
+            [*command, verb, target, *where, *flags],
             cwd=working_dir,
             env={k: v for k, v in {**inherited, **(env or {})}.items() if v is not None},
             stdin=subprocess.DEVNULL,
@@ -101,10 +103,21 @@ class Server:
     def wait_for_metric(self, name, value, **labels):
         wait_until(lambda: self.metric(name, **labels) == value, f"{name} {labels} is {value}")
 
+    def supervisor(self):
+        process = psutil.Process(self.process.pid)
+        while process.name() == "nsenter" and (children := process.children()):
+            process = children[0]
+        return process
+
+    def send_signal(self, number):
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.supervisor().send_signal(number)
+
     def children(self):
         """The supervised processes by name, such as "api:1" or "Echo:2"."""
         found = {}
-        for child in psutil.Process(self.process.pid).children():
+        for child in self.supervisor().children():
             # One may have just ended, or be between its fork and its exec.
             with contextlib.suppress(psutil.Error):
                 if (command := child.cmdline())[1:2] == ["-c"]:
@@ -117,13 +130,13 @@ class Server:
         return code
 
     def stop(self, number=signal.SIGINT):
-        self.process.send_signal(number)
+        self.send_signal(number)
         return self.wait_for_exit()
 
     def close(self):
         self.http.close()
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self.process.send_signal(signal.SIGINT)
+        self.send_signal(signal.SIGINT)
         try:
             self.process.wait(10)
         except subprocess.TimeoutExpired:  # A failed test has left a model blocked.
@@ -131,8 +144,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(target, working_dir, *flags, env=None, command=None, wait=True):
-    server = Server(target, working_dir, *flags, env=env, command=command)
+def serve(target, working_dir, *flags, wait=True, **options):
+    server = Server(target, working_dir, *flags, **options)
     try:
         if wait:
             server.wait_until_serving()

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from corkserve.framework.planning import lay_out
+from corkserve.framework.layout import lay_out
 from corkserve.observability.exposition import render_metrics
 from corkserve.runners.link.payload import pack
 from corkserve.runners.pool.call import Call

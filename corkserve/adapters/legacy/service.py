@@ -112,6 +112,7 @@ class Service(WebParts):
             self._start_embedded,
             {method.name: method for method, _ in lowered},
             dependencies=runners,
+            on_deployment=self._on_deployment,
             on_startup=self._on_startup,
             on_shutdown=self._on_shutdown,
             # Sync functions ran on a pool of threads in BentoML, so they are safe to run at once.
@@ -122,7 +123,6 @@ class Service(WebParts):
         return Application(
             with_mounts(entry, self._mounts),
             [route for _, route in lowered],
-            on_deployment=self._on_deployment,
             mounts=self._mounts,
             middleware=self._middleware,
             metrics_namespace=API_SERVER_NAMESPACE,

@@ -52,7 +52,8 @@ class ApiServer:
         adopt_limits(settings.limits)
         self.budget = BodyBudget(settings)
         self.tokens = Tokens.of(settings)
-        self.pools = {runner.name: WorkerPool(runner, deployment) for runner in application.runners}
+        reached = (runner for runner in application.runners if deployment.reaches(runner.name))
+        self.pools = {runner.name: WorkerPool(runner, deployment) for runner in reached}
         access_log = AccessLog(settings.access_log, f"api:{index}", settings.log_format)
         self.traffic = Traffic(
             settings,
@@ -129,7 +130,7 @@ class ApiServer:
         return path.removeprefix(prefix) if path.startswith(prefix + _V2) else path
 
     def _inference_app(self, route: Route, runner_name: str, label: str) -> InferenceApp:
-        runner = next(each for each in self._application.runners if each.name == runner_name)
+        runner = self._application.runner(runner_name)
         endpoint = Endpoint(
             f"{runner.name}.{route.method}",
             route.path,

@@ -15,7 +15,6 @@ from corkserve.runners.link.payload import pack
 from corkserve.runners.pool.call import Call
 from corkserve.runners.pool.connection import Connection
 from corkserve.runners.pool.pool import WorkerPool
-from corkserve.runners.processes import crash_loops
 
 _NO_ANSWER: Any = object()
 
@@ -24,18 +23,24 @@ class Health:
     def __init__(self, deployment: Deployment, pools: Mapping[str, WorkerPool]) -> None:
         settings = deployment.settings.server.runner_probe
         self._timeout_s = settings.timeout_s
-        self._sockets = deployment.sockets
-        self._entry = pools[deployment.name]
+        # They have probes of their own, and whoever runs them restarts them.
+        self._in_runner_servers = deployment.remotes.keys()
+        self._on_this_host = deployment.sockets.keys()
+        self._entry = pools[deployment.hosted or deployment.name]
         self._pools = list(pools.values()) if settings.enabled else [self._entry]
         self._asks_remotes = settings.enabled
 
     async def why_not_ready(self) -> str | None:
         for pool in self._pools:
             if not pool.can_serve:
-                loops = crash_loops.read(self._sockets[pool.name])
-                return f"{pool.name} has no worker that is ready.{loops}"
+                return f"{pool.name} has no worker that is ready.{pool.why_unlinked()}"
         hooks = [probes.IS_READY, *[probes.ARE_REMOTES_READY] * self._asks_remotes]
-        for name, hook, answer in await self._ask_all(hooks):
+        answers = await self._ask_all(self._pools, hooks)
+        # One bad host among many must not take every API server out of service.
+        passed = {(name, hook) for name, hook, answer in answers if answer is True}
+        for name, hook, answer in answers:
+            if (name, hook) in passed and name not in self._on_this_host:
+                continue
             if hook == probes.ARE_REMOTES_READY and answer is not True:
                 return f"A service that {name} reaches by URL is not ready."
             if answer is _NO_ANSWER:
@@ -46,7 +51,8 @@ class Health:
 
     async def why_not_alive(self) -> str | None:
         """A worker that is loading, or too busy to answer, is alive: a restart would not help."""
-        for name, hook, answer in await self._ask_all([probes.IS_ALIVE]):
+        pools = [pool for pool in self._pools if pool.name not in self._in_runner_servers]
+        for name, hook, answer in await self._ask_all(pools, [probes.IS_ALIVE]):
             if not answer:
                 return f"{name}.{hook} says no."
         return None
@@ -58,11 +64,13 @@ class Health:
         edited = await self._ask(entry.connections[0], probes.METRICS, text)
         return edited if isinstance(edited, str) else text
 
-    async def _ask_all(self, hooks: list[str]) -> list[tuple[str, str, Any]]:
+    async def _ask_all(
+        self, pools: list[WorkerPool], hooks: list[str]
+    ) -> list[tuple[str, str, Any]]:
         """Every worker is asked, since any of them may get the next request."""
         asked = [
             (pool.name, hook, connection)
-            for pool in self._pools
+            for pool in pools
             for hook in hooks
             if hook in pool.methods
             for connection in pool.connections

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
 import gc
 import math
@@ -14,13 +15,13 @@ import uvicorn
 import uvloop
 
 from corkserve.configuration.settings import SslSettings
-from corkserve.exceptions import ConfigurationError
 from corkserve.framework.application import Application
 from corkserve.framework.server.app import ApiServer
 from corkserve.framework.server.connections import Police
 from corkserve.framework.server.draining import Drain, SupervisedServer
 from corkserve.framework.server.lean import LeanProtocol, LeanRoutes
 from corkserve.runners.deployment import Deployment
+from corkserve.runners.link.credentials import tls_failure
 from corkserve.runners.processes.child import Control
 
 # The default, 700, is a few dozen requests in flight, which would set off a collection each turn.
@@ -30,6 +31,8 @@ _YOUNG_OBJECTS = 20_000
 def run_api_server(
     application: Application, index: int, deployment: Deployment, control: Control
 ) -> None:
+    if deployment.hosted:
+        application = application.hosting(deployment.hosted)
     api = ApiServer(application, index, deployment)
     settings = deployment.settings.server
     police = Police(settings, api.budget)
@@ -50,25 +53,27 @@ def run_api_server(
         headers=[("server", f"corkserve/{quote(application.name or application.entry.name)}")],
         backlog=settings.backlog,
         timeout_keep_alive=math.ceil(settings.keep_alive_s),
-        **_tls_arguments(settings.ssl),
+        **_tls_arguments(settings.ssl, deployment),
     )
     try:
         config.load()
-    except (OSError, ssl.SSLError) as error:
-        raise ConfigurationError(
-            f"TLS cannot be set up: {error}. Check ssl.certfile, ssl.keyfile and its password."
-        ) from None
-    uvloop.run(
-        _serve(api, SupervisedServer(config, drain, settings.graceful_shutdown_s), police, control)
-    )
+    except OSError as error:
+        raise tls_failure(error) from None
+    server = SupervisedServer(config, drain, settings.graceful_shutdown_s)
+    uvloop.run(_serve(api, server, police, deployment, control))
 
 
 async def _serve(
-    api: ApiServer, server: SupervisedServer, police: Police, control: Control
+    api: ApiServer,
+    server: SupervisedServer,
+    police: Police,
+    deployment: Deployment,
+    control: Control,
 ) -> None:
     async def report_ready() -> None:
-        for pool in api.pools.values():
-            await pool.all_linked.wait()
+        for name, pool in api.pools.items():
+            if name not in deployment.remotes:  # Those may be started later. /readyz tells.
+                await pool.all_linked.wait()
         gc.freeze()  # A full collection over everything imported would stall every request.
         gc.set_threshold(_YOUNG_OBJECTS)
         control.ready(server.stop)
@@ -77,12 +82,20 @@ async def _serve(
     patrol = asyncio.create_task(police.patrol())
     control.on_stop = server.stop  # It takes requests while the models load.
     reporting = asyncio.create_task(report_ready())
-    await server.serve([control.listener()])
+    if deployment.hosted is None:
+        await server.serve([control.listener()])
+    else:
+        from corkserve.framework.server.shared_port import SharedPort
+
+        port = SharedPort(deployment, api.pools[deployment.hosted], server)
+        await port.serve(control.listener())
     reporting.cancel()
     patrol.cancel()
 
 
-def _tls_arguments(settings: SslSettings) -> dict[str, Any]:
+def _tls_arguments(settings: SslSettings, deployment: Deployment) -> dict[str, Any]:
     if not settings.enabled:
         return {}
+    if deployment.hosted:  # Those are for the API's clients. A kubelet's probe has none.
+        settings = dataclasses.replace(settings, cert_reqs=ssl.CERT_NONE, ca_certs=None)
     return {f"ssl_{key}": value for key, value in vars(settings).items() if key != "enabled"}

@@ -25,7 +25,7 @@ from corkserve.observability.history import RECENT_S, combine
 from corkserve.observability.logs import log
 from corkserve.observability.meters import turned_away
 from corkserve.observability.snapshot import MethodStatus
-from corkserve.runners import live
+from corkserve.runners import live, roster
 from corkserve.runners.deployment import Deployment, batch_policy
 from corkserve.runners.pool.asking import ask, ask_all
 from corkserve.runners.pool.pool import WorkerPool
@@ -82,7 +82,10 @@ class Operating:
         asked = (ask_all(each.connections, "status", _PATIENCE_S) for each in self._pools.values())
         answers = dict(zip(self._pools, await asyncio.gather(*asked), strict=True))
         for method in snapshot.methods:
-            method.activity = combine([each[method.method] for each in answers[method.runner]])
+            method.workers = self._worker_count(method.runner)
+            # A runner server may have older code, without this method.
+            reports = (each.get(method.method) for each in answers[method.runner])
+            method.activity = combine([report for report in reports if report is not None])
         if any(method.concurrency_limits for method in snapshot.methods):
             folder, since = self._deployment.metrics_folder, time.time() - RECENT_S
             counts = await asyncio.to_thread(turned_away, folder, since)
@@ -118,7 +121,13 @@ class Operating:
 
         change = await _read(request, _Change)
         found, deployment = self._find(change.method), self._deployment
-        runner = next(each for each in self._application.runners if each.name == found.runner)
+        runner = self._application.runner(found.runner)
+        if runner.name in deployment.remotes:
+            raise CorkserveException(
+                f"{runner.name} runs in runner servers, which have settings of their own. Send "
+                "the change to each of them.",
+                error_code=409,
+            )
         with live.changing(deployment):
             settings = live.live_settings(deployment, runner.name)
             old = settings.methods[found.method]
@@ -129,13 +138,16 @@ class Operating:
             live.save(deployment, runner.name, found.method, new)
         pool = self._pools[runner.name]
         pool.adopt_changes()
+        if deployment.is_on_ray:
+            await asyncio.sleep(roster.SPREAD_S)
         confirmed = await ask_all(pool.connections, "changes", _PATIENCE_S)
         now = self._find(found.name).batching
         changed = {k: [found.batching[k], now[k]] for k in now if vars(old)[k] != vars(new)[k]}
         for key, (before, after) in changed.items():
             log.info("%s: %s was changed from %s to %s.", found.name, key, before, after)
         answer = {"method": found.name, "changed": changed, "batching": now}
-        return _json({**answer, "workers": found.workers, "workers_confirmed": len(confirmed)})
+        workers = self._worker_count(runner.name)
+        return _json({**answer, "workers": workers, "workers_confirmed": len(confirmed)})
 
     async def _profile(self, request: Request) -> Response:
         wish = await _read(request, _ProfileWish)
@@ -163,6 +175,11 @@ class Operating:
             await asyncio.gather(*tasks, return_exceptions=True)
         text = f"{found.name} ran no batch in {wish.timeout_s:g} s. Send it requests meanwhile."
         raise CorkserveException(text, error_code=409)
+
+    def _worker_count(self, runner_name: str) -> int:
+        if runner_name in self._deployment.sockets:
+            return self._deployment.workers[runner_name]
+        return len(self._pools[runner_name].connections) or 1
 
     def _find(self, name: str | None) -> MethodStatus:
         """By "Runner.method" or either half. With no name, the only method that is batched."""

@@ -15,6 +15,7 @@ from corkserve.framework.codecs.base import Codec
 from corkserve.framework.services import packaging
 from corkserve.framework.services.dependencies import Dependency
 from corkserve.framework.services.hooks import hook_names
+from corkserve.framework.services.inspection import members_of
 from corkserve.framework.services.method import ApiMethod
 from corkserve.framework.services.mounting import PENDING_MOUNTS, supply_self
 from corkserve.framework.web import WebParts, clean_prefix
@@ -87,11 +88,6 @@ class ServiceDefinition(WebParts):
             for name, method in self.apis.items()
         ]
         services = list(dict.fromkeys(self._with_dependencies()))
-        hooks = [
-            getattr(each.inner, name)
-            for each in services
-            for name in hook_names(each.inner, "deployment")
-        ]
         notices = packaging.notices(
             (f"{key} of {each.name}" for each in services for key in each._unused),
             (m.label for each in services for m in each.apis.values() if m.is_task),
@@ -100,7 +96,6 @@ class ServiceDefinition(WebParts):
             entry,
             routes,
             self._description,
-            hooks,
             [*notices, *(n for each in services for m in each.apis.values() for n in m.notices())],
             mounts=self._mounts,
             middleware=self._middleware,
@@ -143,6 +138,7 @@ class ServiceDefinition(WebParts):
             {name: m.describe(self._prefix + m.route) for name, m in self.apis.items()},
             self.config,
             dependencies=dependencies,
+            on_deployment=[getattr(self.inner, n) for n in hook_names(self.inner, "deployment")],
             on_startup=[*map(operator.methodcaller, hook_names(self.inner, "startup"))],
             on_shutdown=[*map(operator.methodcaller, hook_names(self.inner, "shutdown"))],
         )
@@ -174,9 +170,7 @@ class ServiceDefinition(WebParts):
         yield self
 
     def _members(self, kind: type[T]) -> dict[str, T]:
-        members: dict[str, Any] = {}
-        for base in reversed(self.inner.__mro__):
-            members.update(vars(base))
+        members = members_of(self.inner)
         for name, member in members.items():
             if kind is ApiMethod and _hides_api(member):
                 raise ConfigurationError(

@@ -16,6 +16,7 @@ from typing import cast
 
 import msgspec
 
+from corkserve.runners.link.heartbeat import Heartbeat
 from corkserve.runners.link.messages import Message
 from corkserve.runners.link.payload import Buffer
 from corkserve.runners.link.ring import Ring, map_ring
@@ -54,6 +55,11 @@ class Link(asyncio.BufferedProtocol):
         self._own_ring: Ring | None = None
         self._their_ring: memoryview | None = None
         self._copied_out = 0
+        self.heartbeat: Heartbeat | None = None  # Between hosts.
+        self.has_heard = True  # Anything, since the last beat.
+
+    def start_heartbeat(self, timeout_s: float) -> None:
+        self.heartbeat = Heartbeat(self, timeout_s)
 
     def on_messages(self, messages: list[Message]) -> None:
         raise NotImplementedError
@@ -95,12 +101,17 @@ class Link(asyncio.BufferedProtocol):
             self.flush()
             self._transport.close()
 
+    def abort(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         own_socket = transport.get_extra_info("socket")
         self._is_local = self._may_offer_ring = own_socket.family == socket.AF_UNIX
-        with contextlib.suppress(OSError):  # Some systems refuse a size that others would cap.
-            own_socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        if self._is_local:  # TCP sizes its own buffers, unless it is told a size.
+            with contextlib.suppress(OSError):  # Some systems refuse a size that others would cap.
+                own_socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._own_ring is not None:
@@ -111,6 +122,7 @@ class Link(asyncio.BufferedProtocol):
         return self._inbox[self._inbox_bytes :] if self._missing is None else self._missing
 
     def buffer_updated(self, nbytes: int) -> None:
+        self.has_heard = True
         if self._missing is None:
             self._read_frames(self._inbox_bytes + nbytes)
         elif nbytes < len(self._missing):

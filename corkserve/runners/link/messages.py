@@ -2,7 +2,7 @@
 
 The caller numbers its calls. Many are in flight at once, and they are answered in any order. A
 call ends with exactly one `Result` or `Failure`; a stream sends `Chunk`s first. Times are readings
-of the monotonic clock, which the processes of one host share.
+of the sender's monotonic clock. Between hosts, the worker turns them into its own.
 
 Fields are sent by position, so a new one goes last and has a default. Any other change needs a new
 `VERSION`. A message with a `buffer_count` owns that many of the raw buffers sent just before it.
@@ -141,6 +141,13 @@ class Ask(_Record, tag=11):
     arguments: dict[str, Any]
 
 
+class Beat(_Record, tag=12):
+    """A sign of life between hosts. One with no `asked_s` is answered at once by another."""
+
+    sent_s: float
+    asked_s: float | None
+
+
 Message = (
     Hello
     | Call
@@ -154,4 +161,5 @@ Message = (
     | Started
     | Goodbye
     | Ask
+    | Beat
 )

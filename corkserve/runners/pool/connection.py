@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from corkserve.dispatcher.records import Load
 from corkserve.exceptions import InternalServerError
@@ -13,6 +13,7 @@ from corkserve.runners.link import messages
 from corkserve.runners.link.failures import to_error
 from corkserve.runners.link.frames import Link
 from corkserve.runners.link.messages import (
+    Beat,
     Chunk,
     Failure,
     Goodbye,
@@ -30,20 +31,30 @@ from corkserve.runners.pool.call import Call
 _MOST_UNREAD_BYTES = 64 * 1024 * 1024
 
 
+class Loss(NamedTuple):
+    """What is known of a call whose link has ended."""
+
+    was_running: bool  # Going by the worker's notices.
+    may_have_run: bool  # Between hosts, the last notices may have been lost.
+    how: str  # What became of the worker, such as "died".
+
+
 class Owner(Protocol):
     has_choice: bool
 
     def on_greeted(self, connection: Connection) -> None: ...
     def on_closing(self, connection: Connection) -> None: ...
     def on_load(self, connection: Connection, method: str, load: Load) -> None: ...
-    def on_orphan(self, call: Call, may_have_run: bool) -> None: ...
+    def on_orphan(self, call: Call, loss: Loss) -> None: ...
 
 
 class Connection(Link):
     def __init__(self, owner: Owner) -> None:
         super().__init__()
         self.is_closing = asyncio.Event()  # It takes no more calls.
+        self.is_greeted = False
         self.was_retired = False
+        self.place = ""  # For the log, if the worker is on another host.
         self._owner = owner
         self._calls: dict[int, Call] = {}
         self._last_id = 0
@@ -101,6 +112,17 @@ class Connection(Link):
             call.cancel()
             call.on_error(error)
 
+    def retire(self) -> None:
+        """Take no more calls, and close once all are answered."""
+        self.was_retired = True
+        self._stop_taking_calls()
+        if not self._calls:
+            self.close()
+
+    def close(self) -> None:
+        self._stop_taking_calls()
+        super().close()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         cast(asyncio.Transport, transport).set_write_buffer_limits(_MOST_UNREAD_BYTES)
@@ -118,6 +140,9 @@ class Connection(Link):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        how = self._how_it_ended()
+        if self.place and (self._calls or not self.is_closing.is_set()):
+            log.warning("A worker of %s %s, with %d calls.", self.place, how, len(self._calls))
         self._stop_taking_calls()
         # A link that ends in mid-frame may have had notices behind that frame.
         announced = {} if self.is_mid_frame else self._announced
@@ -126,7 +151,9 @@ class Connection(Link):
             if (call := self.end(call_id)) is not None:
                 of_all = announced.get(call.method)
                 would_know = of_all is not None and (of_all or call.is_suspect)
-                self._owner.on_orphan(call, was_sent and (call.has_started or not would_know))
+                was_running = was_sent and (call.has_started or not would_know)
+                may_have_run = was_running if self.heartbeat is None else was_sent
+                self._owner.on_orphan(call, Loss(was_running, may_have_run, how))
 
     def on_messages(self, received: list[Message]) -> None:
         for message in received:
@@ -142,10 +169,16 @@ class Connection(Link):
             elif isinstance(message, Hello):
                 self._check_version(message.version)
             elif isinstance(message, Goodbye):
-                self.was_retired = True
-                self._stop_taking_calls()
-                if not self._calls:
-                    self.close()
+                self.retire()
+            elif isinstance(message, Beat) and self.heartbeat is not None:
+                self.heartbeat.hear(message)
+
+    def _how_it_ended(self) -> str:
+        if self.heartbeat is None:
+            return "died"
+        if self.heartbeat.has_stopped:
+            return f"was silent for {self.heartbeat.timeout_s:g} s (heartbeat_timeout_s)"
+        return "died or was cut off"
 
     def _deliver(self, message: Result | Chunk) -> None:
         buffers = self.take_buffers(message.buffer_count) if message.buffer_count else ()
@@ -181,6 +214,7 @@ class Connection(Link):
         if self.is_closing.is_set():  # The worker retired just as this link was made.
             return
         if version == messages.VERSION:
+            self.is_greeted = True
             self._owner.on_greeted(self)
         else:
             log.error(

@@ -14,7 +14,7 @@ from corkserve.runners.deployment import Deployment, batch_policy, is_retried
 from corkserve.runners.description import MethodDescription
 from corkserve.runners.link.payload import Payload, pack
 from corkserve.runners.pool.call import Call
-from corkserve.runners.pool.connection import Connection
+from corkserve.runners.pool.connection import Connection, Loss
 from corkserve.runners.pool.gather import Gather
 from corkserve.runners.pool.ordering import InOrder
 from corkserve.runners.rows.batcher import Batcher, NoRows
@@ -68,20 +68,22 @@ class MethodClient:
                 return
         self._send(call, pack(arguments, is_plain))
 
-    def recover(self, call: Call, may_have_run: bool) -> None:
-        """The call's worker has died.
+    def recover(self, call: Call, loss: Loss) -> None:
+        """The call's worker has died, or cannot be reached.
 
         What was running runs once more, alone. If a worker dies under it again, it is the cause.
         """
         call.moves += 1
-        if may_have_run and (call.is_suspect or call.has_chunks or not self._is_retried):
+        is_spent = loss.was_running and (call.is_suspect or call.has_chunks)
+        if is_spent or (loss.may_have_run and not self._is_retried):
             again = ", and so did another when it was tried again" if call.is_suspect else ""
-            call.on_error(WorkerLost(f"A worker of {self._label} died during this request{again}."))
+            text = f"A worker of {self._label} {loss.how} during this request{again}."
+            call.on_error(WorkerLost(text))
         elif call.moves > _MOST_MOVES:
             text = f"The workers of {self._label} keep dying."
             call.on_error(Overloaded(text, reason="worker_lost"))
         else:
-            call.is_suspect |= may_have_run
+            call.is_suspect |= loss.was_running
             call.has_started = False
             self._send(call, call.payload)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 from corkserve.dispatcher.records import Load
 from corkserve.exceptions import WorkerLost
@@ -14,13 +14,14 @@ from corkserve.runners.deployment import Deployment, takes_slot
 from corkserve.runners.description import RunnerDescription
 from corkserve.runners.live import POLL_S, live_settings
 from corkserve.runners.pool.call import Call
-from corkserve.runners.pool.connection import Connection
+from corkserve.runners.pool.connection import Connection, Loss
+from corkserve.runners.pool.links import Dial, Links, dial_unix
 from corkserve.runners.pool.method import MethodClient
+from corkserve.runners.processes import crash_loops
 
-# Opens a link to one worker, given a function that makes the caller's end.
-Dial = Callable[[Callable[[], Connection]], Awaitable[Connection]]
+if TYPE_CHECKING:
+    from corkserve.runners.pool.remote import RemoteWorkers
 
-_RECONNECT_DELAY_S = 0.1
 _HANDOVER_S = 1.0  # How long a retired worker's successor may take to greet.
 
 
@@ -28,16 +29,26 @@ class WorkerPool:
     """Keeps a link open to each worker. Use it from one event loop."""
 
     def __init__(
-        self, runner: RunnerDescription, deployment: Deployment, dials: Sequence[Dial] | None = None
+        self, runner: RunnerDescription, deployment: Deployment, only: Dial | None = None
     ) -> None:
+        """With `only`, that is the one way to a worker."""
         self.name = runner.name
         self.settings = deployment.settings.runners[runner.name]
         self.connections: list[Connection] = []  # Those that take calls.
-        self.all_linked = asyncio.Event()  # Has been true at least once.
-        self._dials = dials or [
-            functools.partial(_dial_unix, path) for path in deployment.sockets[runner.name]
-        ]
-        self.has_choice = len(self._dials) > 1
+        # Has been true at least once. On other hosts, where workers come and go, one is enough.
+        self.all_linked = asyncio.Event()
+        self.links = Links(lambda: Connection(self))
+        self._paths = deployment.sockets.get(runner.name, ())
+        self._dials: dict[Hashable, Dial] = (
+            {None: only} if only else {at: functools.partial(dial_unix, at) for at in self._paths}
+        )
+        self._remote: RemoteWorkers | None = None
+        if not self._dials:
+            from corkserve.runners.pool import remote
+
+            self._remote = remote.RemoteWorkers(deployment, runner.name, self.links)
+        self.has_choice = len(self._dials) != 1
+        self._is_open = False
         self._tasks: list[asyncio.Task[None]] = []
         self._retired: list[Connection] = []
         self._handover_ends_s = 0.0
@@ -49,11 +60,20 @@ class WorkerPool:
     def can_serve(self) -> bool:
         return bool(self.connections) or time.monotonic() < self._handover_ends_s
 
+    def why_unlinked(self) -> str:
+        """Sentences that anyone may read, each after a space, if more is known."""
+        return self._remote.problem if self._remote else crash_loops.read(self._paths)
+
     def open(self) -> None:
-        if not self._tasks:
-            self._tasks = [asyncio.create_task(self._keep_linked(dial)) for dial in self._dials]
-            if self._deployment.settings.server.admin_token is not None:
-                self._tasks.append(asyncio.create_task(self._follow_changes()))
+        if self._is_open:
+            return
+        self._is_open = True
+        if self._remote is None:
+            self.links.keep(self._dials)
+        else:
+            self._tasks.append(asyncio.create_task(self._remote.follow()))
+        if self._deployment.settings.server.admin_token is not None:
+            self._tasks.append(asyncio.create_task(self._follow_changes()))
 
     def adopt_changes(self) -> None:
         old, self.settings = self.settings, live_settings(self._deployment, self.name)
@@ -66,6 +86,7 @@ class WorkerPool:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.links.close()
         for connection in self._retired:
             connection.close()
 
@@ -78,7 +99,7 @@ class WorkerPool:
 
     def on_greeted(self, connection: Connection) -> None:
         self.connections.append(connection)
-        if len(self.connections) == len(self._dials):
+        if len(self.connections) >= len(self._dials):
             self.all_linked.set()
         for method in self.methods.values():
             method.on_linked(connection)
@@ -99,11 +120,11 @@ class WorkerPool:
         if router is not None and connection in self.connections:
             router.report(connection, load, time.monotonic())
 
-    def on_orphan(self, call: Call, may_have_run: bool) -> None:
+    def on_orphan(self, call: Call, loss: Loss) -> None:
         if call.method:
-            self.methods[call.method].recover(call, may_have_run)
+            self.methods[call.method].recover(call, loss)
         else:  # A question to the worker itself.
-            call.on_error(WorkerLost(f"A worker of {self.name} died before it answered."))
+            call.on_error(WorkerLost(f"A worker of {self.name} {loss.how} before it answered."))
 
     def _introduce_routers(self) -> None:
         if self._deployment.threads[self.name] == 1:  # Then a worker that is busy is busy for all.
@@ -116,23 +137,3 @@ class WorkerPool:
         while True:
             self.adopt_changes()
             await asyncio.sleep(POLL_S)
-
-    async def _keep_linked(self, dial: Dial) -> None:
-        # The supervisor holds the listening socket, so connecting succeeds even while the worker
-        # loads or is replaced. The worker's greeting is what says that it is ready.
-        while True:
-            with contextlib.suppress(OSError):
-                connection = await dial(lambda: Connection(self))
-                try:
-                    await connection.is_closing.wait()
-                finally:
-                    if not connection.was_retired:  # Or it still has answers to bring.
-                        connection.close()
-                if connection.was_retired:
-                    continue
-            await asyncio.sleep(_RECONNECT_DELAY_S)
-
-
-async def _dial_unix(path: str, make: Callable[[], Connection]) -> Connection:
-    _, connection = await asyncio.get_running_loop().create_unix_connection(make, path)
-    return connection

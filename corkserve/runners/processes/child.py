@@ -32,7 +32,7 @@ class Control:
     def __init__(self, line: socket.socket, listener_fd: int, run_folder: Path) -> None:
         self._line = line
         self._listener_fd = listener_fd
-        self._run_folder = run_folder
+        self.run_folder = run_folder
         # Called, on another thread, when it is time to stop.
         self.on_stop: Callable[[], object] = lambda: os._exit(0)
 
@@ -42,7 +42,7 @@ class Control:
 
     def pulse_cell(self) -> memoryview[float]:
         """A time, by the monotonic clock, after which the supervisor takes this process as hung."""
-        with pulse_path(self._run_folder, os.getpid()).open("w+b", buffering=0) as file:
+        with pulse_path(self.run_folder, os.getpid()).open("w+b", buffering=0) as file:
             file.write(struct.pack("d", math.inf))
             return memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
 
@@ -60,14 +60,17 @@ class Control:
             while self._line.recv(1):
                 with contextlib.suppress(RuntimeError):  # Its event loop has closed already.
                     self.on_stop()
-        # The supervisor was killed, so nobody else will clean up. Workers die with it, but what
-        # they started would not.
-        for path in self._run_folder.glob("*.pulse"):
-            if int(path.stem) != os.getpid():
-                with contextlib.suppress(OSError):
-                    os.killpg(int(path.stem), signal.SIGKILL)
-        shutil.rmtree(self._run_folder, ignore_errors=True)
+        clear_away(self.run_folder)  # The supervisor was killed, so nobody else will.
         os.killpg(0, signal.SIGKILL)
+
+
+def clear_away(run_folder: Path) -> None:
+    """Workers die with their supervisor, but what they started would not."""
+    for path in run_folder.glob("*.pulse"):
+        if int(path.stem) != os.getpid():
+            with contextlib.suppress(OSError):
+                os.killpg(int(path.stem), signal.SIGKILL)
+    shutil.rmtree(run_folder, ignore_errors=True)
 
 
 def pulse_path(run_folder: Path, pid: int) -> Path:

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from corkserve.exceptions import CorkserveException
 from corkserve.runners.processes.child import READY, files_path, pulse_path
-from corkserve.runners.processes.plan import ProcessPlan
+from corkserve.runners.processes.plan import USER_METRICS_VARIABLE, ProcessPlan
 
 _BOOT = "from corkserve.runners.processes.child import main; main()"
 
@@ -56,13 +56,13 @@ class LocalProcess:
     ) -> None:
         self.pid = process.pid
         self._name = plan.name
-        self._user_metrics = plan.env.get("PROMETHEUS_MULTIPROC_DIR")
+        self._user_metrics = plan.env.get(USER_METRICS_VARIABLE)
         self._process = process
         self._reader, self._writer = reader, writer
         self._pulse_path = pulse_path(run_folder, self.pid)
         self._files_path = files_path(run_folder, self.pid)
         # Unlike an API server, a worker accepts nothing until it is ready.
-        self._can_drain = plan.socket_path is None
+        self._can_drain = not plan.is_worker
         self._is_stopping = False
         self._end = asyncio.ensure_future(self._clean_up())
 

@@ -2,8 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from corkserve.configuration.settings import ResourceSettings
+    from corkserve.runners.processes.child import Control
+
+Entry = Callable[[int, "Control"], None]  # Runs the process of that number. It can be pickled.
+
+# Where users' own `prometheus_client` metrics are kept.
+USER_METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+USER_METRICS_FOLDER = "user-metrics"
 
 
 @dataclass(frozen=True)
@@ -12,9 +26,40 @@ class ProcessPlan:
     # A pickled function, which the child calls with its `Control`.
     entry: bytes
     env: dict[str, str] = field(default_factory=dict)
-    socket_path: str | None = None  # Where a worker listens. None: it shares the HTTP port.
+    is_worker: bool = False
+    socket_path: str | None = None  # Where a worker on the supervisor's host listens.
     stop_rank: int = 0  # Lower ranks stop first: callers before what they call.
     labels: dict[str, str] = field(default_factory=dict)  # Of its restart counter.
+
+    @classmethod
+    def numbered(
+        cls, name: str, index: int, entry: Entry, env: dict[str, str], labels: dict[str, str]
+    ) -> ProcessPlan:
+        pickled = pickle.dumps(functools.partial(entry, index))
+        return cls(f"{name}:{index}", pickled, env, labels={**labels, "worker_index": str(index)})
+
+
+@dataclass(frozen=True)
+class CrewPlan:
+    """One runner's workers on Ray, which are all alike."""
+
+    name: str
+    entry: Entry
+    env: dict[str, str]
+    labels: dict[str, str]
+    stop_rank: int
+    resources: ResourceSettings  # Of each.
+    workers: int  # At the start.
+    fewest: int
+    most: int
+    scale_down_delay_s: float
+
+
+@dataclass(frozen=True)
+class RayPlan:
+    address: str
+    working_dir: Path
+    crews: list[CrewPlan]
 
 
 @dataclass(frozen=True)
@@ -29,3 +74,4 @@ class Plan:
     summary: list[str]  # Printed under the URL once all is ready.
     log_format: str
     keeps_planner: bool  # Deployment hooks may have started things that have to live on.
+    ray: RayPlan | None = None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from corkserve.dispatcher import Refusal, ReleaseReason
 from corkserve.dispatcher.pieces import measure
+from corkserve.dispatcher.scaling import LoadEstimate, Work
 from corkserve.observability.history import RECENT_S, History, Report, curve_of
 from corkserve.observability.meters import TIME_BOUNDS_S, BatchMeter, MethodMeter
 from corkserve.observability.snapshot import Second
@@ -28,16 +29,21 @@ _NONE = (0, 0)
 
 
 class Observer:
-    def __init__(self, lane: Lane, meter: MethodMeter, slots: int) -> None:
+    def __init__(self, lane: Lane, meter: MethodMeter, slots: int, concurrency: float) -> None:
+        """`concurrency` is how many calls that take no slot are thought to fill the worker."""
         self.meter = meter
         self._lane = lane
         self._batches = meter if isinstance(meter, BatchMeter) else None
         self._share_of_worker = lane.takes_slot / slots
+        self._share_of_load = self._share_of_worker or 1 / concurrency
+        self._load = LoadEstimate()
+        self._rows = self._refused_rows = 0
         self._history = History()
         self._refused = 0  # Since the last call.
         self._no_rows: tuple[str, float] | None = None
         self._worst_s = 0.0  # In this second.
         self._before = self._totals()
+        self._work_before, self._second_began_s = self._work(), time.monotonic()
         self.show_model()
 
     def called(self, run: Run, now_s: float, has_failed: bool) -> None:
@@ -48,6 +54,7 @@ class Observer:
         pieces, policy = run.pieces, self._lane.policy
         first = pieces[0][0]
         rows, padded_rows = (batch.rows, batch.padded_rows) if batch else (first.rows, first.rows)
+        self._rows += rows
         if batches is not None and batch is not None and not first.is_empty:
             requests = len({job for job, _, _ in pieces}) if rows > 1 else 1
             batches.rows[bisect_left(batches.bounds, rows)] += 1
@@ -98,6 +105,7 @@ class Observer:
     def refused(self, refusal: Refusal) -> None:
         self.meter.refusals[refusal.reason][0] += 1
         self._refused += 1
+        self._refused_rows += refusal.request.rows
 
     def failed_alone(self, run: Run) -> None:
         """One request of this run has failed by its own fault."""
@@ -130,6 +138,7 @@ class Observer:
             Second(at, int(requests), int(refused), queued, mean_ms, 1000 * self._worst_s)
         )
         self._before, self._worst_s = now, 0.0
+        self._show_load(queued)
 
     def report(self) -> Report:
         dispatcher, policy = self._lane.dispatcher, self._lane.policy
@@ -154,6 +163,26 @@ class Observer:
         batches.length[0] += total
         batches.padding_length[0] += longest * rows - total
         return longest, total
+
+    def _show_load(self, queued: int) -> None:
+        now_s, work, dispatcher = time.monotonic(), self._work(), self._lane.dispatcher
+        done = Work(*(new - old for new, old in zip(work, self._work_before, strict=True)))
+        best_row_s = dispatcher.best_row_s * self._share_of_load if dispatcher else 0.0
+        elapsed_s = now_s - self._second_began_s
+        self.meter.load[0] = self._load.update(done, queued, best_row_s, elapsed_s)
+        self._work_before, self._second_began_s = work, now_s
+
+    def _work(self) -> Work:
+        waits, model = self.meter.waits, self.meter.model
+        return Work(
+            rows=self._rows,
+            refused_rows=self._refused_rows,
+            requests=sum(waits[:-1]),
+            calls=sum(model[:-1]),
+            busy_s=model[-1] * self._share_of_load,
+            model_s=model[-1],
+            wait_s=waits[-1],
+        )
 
     def _totals(self) -> tuple[float, float, float]:
         latencies, refusals = self.meter.latencies, self.meter.refusals.values()

@@ -10,7 +10,7 @@ from corkserve.exceptions import CorkserveException, NotFound
 from corkserve.runners.link import messages
 from corkserve.runners.link.failures import to_failure
 from corkserve.runners.link.frames import Link
-from corkserve.runners.link.messages import Ask, Call, Cancel, Credit, Hello, Input, Message
+from corkserve.runners.link.messages import Ask, Beat, Call, Cancel, Credit, Hello, Input, Message
 from corkserve.runners.link.payload import unpack
 from corkserve.runners.worker.arbiter import Arbiter
 from corkserve.runners.worker.desk import Desk
@@ -75,9 +75,13 @@ class Session(Link):
         self.sessions.remove(self)
 
     def on_messages(self, received: list[Message]) -> None:
-        now_s = time.monotonic()
+        now_s, heartbeat = time.monotonic(), self.heartbeat
         for message in received:
             if type(message) is Call:
+                if heartbeat is not None:  # It is from another host, with a clock of its own.
+                    shift_s = min(heartbeat.clock.offset_s, now_s - message.arrived_s)
+                    message.arrived_s += shift_s
+                    message.deadline_s += shift_s
                 self._accept(message, now_s)
             elif isinstance(message, Hello):
                 self._greet(message)
@@ -85,6 +89,8 @@ class Session(Link):
                 self._follow_up(message)
             elif isinstance(message, Ask):
                 self.sessions.desk.answer(self, message)
+            elif isinstance(message, Beat) and heartbeat is not None:
+                heartbeat.hear(message)
         # Once for all that came together, so that they can leave together.
         self.sessions.arbiter.advance()
 

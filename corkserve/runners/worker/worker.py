@@ -40,6 +40,7 @@ from corkserve.runners.pool.pool import WorkerPool
 from corkserve.runners.worker.arbiter import Arbiter
 from corkserve.runners.worker.desk import Desk
 from corkserve.runners.worker.downstream import Downstream
+from corkserve.runners.worker.entrance import Entrance
 from corkserve.runners.worker.execution import Execution
 from corkserve.runners.worker.instruments import Instruments
 from corkserve.runners.worker.lane import Lane
@@ -80,7 +81,7 @@ class Worker:
         self.state: dict[str, Any] = {}  # For the user's code, for as long as the worker lives.
         self.is_serving = False
         self._settings = live_settings(deployment, runner.name)
-        self._worker_count = len(deployment.sockets[runner.name])
+        self._worker_count = deployment.workers[runner.name]
         self._loop = uvloop.new_event_loop()
         cell = memoryview(bytearray(8)).cast("d") if pulse_cell is None else pulse_cell
         self._threads = Threads(self._loop, Pulse(cell, self._settings.batch_timeout_s))
@@ -89,9 +90,9 @@ class Worker:
             each.name: Downstream(WorkerPool(each, deployment), self._loop, self._scratch, False)
             for each in runner.dependencies
         }
-        own_pool = WorkerPool(runner, deployment, [self._dial_self])
+        own_pool = WorkerPool(runner, deployment, self._dial_self)
         self._downstream[runner.name] = Downstream(own_pool, self._loop, self._scratch, True)
-        self._server: asyncio.AbstractServer | None = None
+        self._entrance = Entrance(deployment, runner.name)
         self._sessions: Sessions | None = None
         self._tracing: Tracing | None = None
 
@@ -131,11 +132,11 @@ class Worker:
 
         Callers move to whichever worker listens on the same socket. Any thread may call it.
         """
-        self._loop.call_soon_threadsafe(self._retire)
+        asyncio.run_coroutine_threadsafe(self._retire(), self._loop)
 
-    def _retire(self) -> None:
-        assert self._server is not None and self._sessions is not None
-        self._server.close()
+    async def _retire(self) -> None:
+        assert self._sessions is not None
+        await self._entrance.close()
         self._sessions.retire(self._threads.stop)
 
     async def _dial_self(self, make: Callable[[], Connection]) -> Connection:
@@ -226,7 +227,8 @@ class Worker:
             first = self.deployment.settings.runners[runner.name].methods
             largest = max(first[m.name].max_batch_size for m in runner.methods.values() if m.layout)
             meter = BatchMeter(ledger, labels, largest)
-        lane.observer = Observer(lane, meter, slots)
+        concurrency = (self._settings.traffic.concurrency or math.inf) / self._worker_count
+        lane.observer = Observer(lane, meter, slots, concurrency)
         if runner.name not in (self.deployment.name, *self.deployment.peers):
             default = SERVICE_NAMESPACE if runner.kind == "service" else RUNNER_NAMESPACE
             lane.request_meter = RequestMeter(
@@ -251,8 +253,7 @@ class Worker:
         desk = Desk(lanes, functools.partial(self._adopt_changes, lanes), show_memory)
         sessions = self._sessions = Sessions(lanes, self._arbiter, desk, limit)
         self._threads.pulse.beat()
-        # Not `create_unix_server`, which would unlink the path that a successor will listen on.
-        self._server = await self._loop.create_server(lambda: Session(sessions), sock=listener)
+        self._entrance.open(listener, lambda: Session(sessions))
 
     def _run_shutdown_hooks(self) -> None:
         for hook in self.runner.on_shutdown:
@@ -262,8 +263,7 @@ class Worker:
                 log.exception("A shutdown hook of %s failed.", self.runner.name)
 
     async def _close(self) -> None:
-        if self._server is not None:
-            self._server.close()
+        await self._entrance.close()
         for session in list(self._sessions.open) if self._sessions else ():
             session.close()
         for downstream in self._downstream.values():

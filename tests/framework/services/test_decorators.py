@@ -8,11 +8,12 @@ import textwrap
 
 import numpy as np
 import pytest
+from starlette.testclient import TestClient
 
 import corkserve
 from corkserve import api
 from corkserve.exceptions import ConfigurationError
-from corkserve.framework.planning import lay_out
+from corkserve.framework.layout import lay_out
 from tests.support.serving import ROOT
 
 
@@ -63,6 +64,25 @@ def test_a_subclass_inherits_and_overrides_apis():
     assert asyncio.run(Louder().shout("a")) == "A!"
     routes = Louder.__corkserve__.application().routes
     assert {route.path for route in routes} == {"/embed", "/measure", "/loud"}
+
+
+def test_depends_refuses_what_would_not_be_served_as_it_is_written():
+    class Undecorated(Embedder): ...
+
+    for other in (Undecorated, Embedder(), corkserve.Service("legacy")):
+        with pytest.raises(ConfigurationError, match=r"needs a class with @corkserve\.service"):
+            corkserve.depends(other)
+
+
+def test_a_context_may_be_hinted_as_optional():
+    @corkserve.service
+    class Service:
+        @api
+        def run(self, text: str, ctx: corkserve.Context | None = None) -> str:
+            return ctx.request.headers["x-name"] + text
+
+    with TestClient(Service.to_asgi()) as client:
+        assert client.post("/run", json={"text": "!"}, headers={"x-name": "a"}).text == "a!"
 
 
 def test_the_defaults_are_bentomls(tmp_path):

@@ -2,13 +2,13 @@
 
 import socket
 import ssl
-import subprocess
 
 import httpx
 import pytest
 from websockets.sync.client import connect
 
 from tests.support.serving import serve_source, wait_until
+from tests.support.tls import certificate
 
 SOURCE = """
 import asyncio, os
@@ -68,11 +68,7 @@ class Served:
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 "
-        "-keyout key.pem -out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    certificate(folder, "127.0.0.1")
     return folder
 
 

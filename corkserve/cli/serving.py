@@ -1,0 +1,120 @@
+"""What the commands that run a server share: their flags, and the supervisor with its signals."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import signal
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from corkserve.exceptions import CorkserveException
+from corkserve.framework import entries
+from corkserve.observability.logs import configure_logging, log
+from corkserve.runners.processes.supervisor import Supervisor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Flags that set a key under `api_server`: the key, the type, and the help (None hides the flag).
+_SETTINGS: dict[str, tuple[str, type, str | None]] = {
+    "--host": ("http.host", str, "The address to listen on."),
+    "--port": ("http.port", int, "The port to listen on. 0 picks a free one."),
+    "--api-workers": ("workers", int, "How many API server processes to run."),
+    "--timeout": ("traffic.timeout", float, "Seconds after which a request gets 504."),
+    "--backlog": ("backlog", int, None),
+    "--timeout-keep-alive": ("timeout_keep_alive", float, None),
+    "--timeout-graceful-shutdown": ("timeout_graceful_shutdown", float, None),
+    "--ssl-certfile": ("ssl.certfile", str, "Serve HTTPS with this certificate."),
+    "--ssl-keyfile": ("ssl.keyfile", str, "The certificate's private key."),
+    "--ssl-keyfile-password": ("ssl.keyfile_password", str, None),
+    "--ssl-version": ("ssl.version", int, None),
+    "--ssl-cert-reqs": ("ssl.cert_reqs", int, None),
+    "--ssl-ca-certs": ("ssl.ca_certs", str, None),
+    "--ssl-ciphers": ("ssl.ciphers", str, None),
+}
+
+
+reload_option = click.option(
+    "--reload", is_flag=True, help="Restart when a source or settings file changes."
+)
+
+
+def settings_options(*left_out: str) -> Callable[[F], F]:
+    def add(command: F) -> F:
+        for flag, (_, kind, text) in reversed(_SETTINGS.items()):
+            if flag not in left_out:
+                names = ("-p", flag) if flag == "--port" else (flag,)
+                command = click.option(*names, type=kind, help=text, hidden=text is None)(command)
+        return command
+
+    return add
+
+
+def flags_of(given: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    return {
+        key: (value, flag)
+        for flag, (key, _, _) in _SETTINGS.items()
+        if (value := given.get(flag[2:].replace("-", "_"))) is not None
+    }
+
+
+def run_server(
+    target: entries.Target, flags: entries.Flags, part: entries.Part, reload: bool = False
+) -> None:
+    for home in ("CORKSERVE_HOME", "BENTOML_HOME"):  # Workers run in the target's folder.
+        if path := os.environ.get(home, "").strip():
+            os.environ[home] = os.path.abspath(os.path.expanduser(path))
+    configure_logging("corkserve")
+    plan = functools.partial(entries.plan, target, flags, part)
+    supervisor = Supervisor(lambda folder: functools.partial(plan, folder))
+    asyncio.run(_run(supervisor, target if reload else None))
+
+
+async def _run(supervisor: Supervisor, watched: entries.Target | None) -> None:
+    stop = asyncio.Event()
+
+    def on_signal() -> None:
+        if stop.is_set():
+            supervisor.kill()
+        else:
+            log.info("Stopping once the requests under way are answered. Ctrl-C again forces it.")
+            stop.set()
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, on_signal)
+    loop.add_signal_handler(signal.SIGTERM, on_signal)
+    loop.add_signal_handler(signal.SIGHUP, supervisor.renew_workers)
+    if watched is None:
+        await supervisor.run(stop)
+    else:
+        await _run_reloading(supervisor, watched, stop)
+
+
+async def _run_reloading(
+    supervisor: Supervisor, target: entries.Target, stop: asyncio.Event
+) -> None:
+    import watchfiles
+
+    from corkserve.framework.targets import locate
+
+    # Bytecode is dated in whole seconds, so a quick edit could be served from a stale cache.
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    sources = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".pbtxt"))
+    changes = watchfiles.awatch(locate(*target).folder, watch_filter=sources, stop_event=stop)
+
+    async def wait_for_change(restart: asyncio.Event) -> None:
+        if changed := await anext(changes, None):
+            log.info("%r changed. Restarting.", min(path for _, path in changed))
+        restart.set()
+
+    while not stop.is_set():
+        restart = asyncio.Event()
+        waiting = asyncio.create_task(wait_for_change(restart))
+        try:
+            await supervisor.run(restart)
+        except CorkserveException as error:
+            log.error("%s\nWaiting for a change.", error)
+        await waiting

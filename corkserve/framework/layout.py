@@ -1,0 +1,176 @@
+"""From an application and its settings to a deployment: which workers run where, and with what.
+
+Whatever can be found wrong without loading a model is found here, before anything starts.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from corkserve.configuration.placement import match_name
+from corkserve.configuration.resolve import resolve
+from corkserve.configuration.settings import Settings
+from corkserve.dispatcher import CorkDispatcher
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework import snapshots
+from corkserve.framework.application import Application
+from corkserve.framework.entries import WHOLE, Flags, Part
+from corkserve.observability.findings import diagnose
+from corkserve.observability.logs import log, set_log_format
+from corkserve.observability.otel import choices
+from corkserve.runners import hardware
+from corkserve.runners.deployment import Deployment, batch_policy, is_merged
+from corkserve.runners.description import RunnerDescription, callers_first
+from corkserve.runners.link.credentials import Credentials
+from corkserve.runners.placement import Environment, Placement, place_anywhere
+
+if TYPE_CHECKING:
+    from corkserve.runners.link.address import Address
+
+_FEWEST_AUTO_THREADS, _MOST_AUTO_THREADS = 40, 1024  # Each starts only when it is needed.
+
+
+@dataclass(frozen=True)
+class Layout:
+    deployment: Deployment
+    # Of each worker of each runner that this server starts, callers first.
+    environments: Mapping[str, list[Environment]]
+
+
+def lay_out(application: Application, flags: Flags, folder: Path, part: Part = WHOLE) -> Layout:
+    """Resolve and check the settings, place the workers, and log what the user should know."""
+    hosted = _hosted(application, part)
+    if hosted is None:
+        application.check_routes()
+    resolved = resolve(application.declared(), flags)
+    settings, runners = resolved.settings, application.runners
+    tops = [hosted] if hosted else [application.entry, *application.peers]
+    remotes = _remotes(application, part, tops, hosted)
+    started = {runner.name for top in tops for runner in _started(top, remotes)}
+    is_on_ray = part.ray_address is not None
+
+    placement = Placement(hardware.usable_cpus(), hardware.gpu_count, os.environ)
+    environments, workers = {}, {}
+    for runner in runners:
+        is_here = runner.name in started and not is_on_ray
+        place = placement.place if is_here else place_anywhere
+        placed = place(runner, settings.runners[runner.name])
+        workers[runner.name] = len(placed)
+        if runner.name in started:
+            environments[runner.name] = [
+                env | application.environment(runner.name) for env in placed
+            ]
+    deployment = Deployment(
+        application.entry.name,
+        settings,
+        folder,
+        workers,
+        threads={runner.name: _threads(runner, settings, workers) for runner in runners},
+        service_name=application.shown_name,
+        peers=frozenset(runner.name for runner in application.peers),
+        sockets={
+            name: tuple(str(folder / f"{n}.{i}.sock") for i in range(workers[name]))
+            for n, name in enumerate(() if is_on_ray else environments)
+        },
+        remotes=remotes,
+        is_on_ray=is_on_ray,
+        hosted=hosted.name if hosted else None,
+        credentials=_credentials(is_on_ray, bool(hosted or remotes)),
+    )
+    deployment.metrics_folder.mkdir()
+    for route in application.routes:
+        route.make_codec()
+    for runner in runners:
+        _check_policies(runner, deployment)
+
+    set_log_format(settings.server.log_format)
+    notices = [*application.notices, *resolved.notices, *placement.warnings]
+    for notice in (*notices, *choices.check(settings.server)):
+        log.warning("%s", notice)
+    for name in environments if part == WHOLE else ():
+        if settings.runners[name].min_workers or settings.runners[name].max_workers:
+            log.info("%s: min_workers and max_workers count only on Ray or Kubernetes.", name)
+    for finding in diagnose(snapshots.describe(application, deployment)):
+        tell = log.warning if finding.severity == "warning" else log.info
+        tell("%s: %s %s", finding.method, finding.evidence, finding.fix)
+    return Layout(deployment, environments)
+
+
+def _hosted(application: Application, part: Part) -> RunnerDescription | None:
+    if part.runner_name is not None:
+        return _find(application, part.runner_name, "--runner-name")
+    if part.service_name is None or part.service_name.lower() == application.shown_name.lower():
+        return None
+    # BentoML starts a dependency so. Here only its callers can call it.
+    named = _find(application, part.service_name, "--service-name")
+    return None if named is application.entry else named
+
+
+def _remotes(
+    application: Application,
+    part: Part,
+    tops: list[RunnerDescription],
+    hosted: RunnerDescription | None,
+) -> dict[str, tuple[Address, ...]]:
+    """One list of addresses may be given to every server, and each takes those below it."""
+    below = {runner.name for top in tops for runner in callers_first(top) if runner is not hosted}
+    remotes: dict[str, tuple[Address, ...]] = {}
+    for written, address in part.depends:
+        name = _find(application, written, "--depends").name
+        if name in below and address not in remotes.get(name, ()):
+            remotes[name] = (*remotes.get(name, ()), address)
+    return remotes
+
+
+def _started(
+    runner: RunnerDescription, remotes: Mapping[str, object]
+) -> Iterator[RunnerDescription]:
+    if runner.name not in remotes:
+        yield runner
+        for dependency in runner.dependencies:
+            yield from _started(dependency, remotes)
+
+
+def _find(application: Application, written: str, flag: str) -> RunnerDescription:
+    runners = {runner.name: runner for runner in application.runners}
+    if (name := match_name(written, runners)) is None:
+        raise ConfigurationError(
+            f"{flag} names {written!r}, but {application.shown_name} has no such service or "
+            f"runner. Use one of: {', '.join(runners)}."
+        )
+    return runners[name]
+
+
+def _credentials(is_on_ray: bool, is_split: bool) -> Credentials | None:
+    if is_on_ray:
+        return Credentials.invent()
+    return Credentials.from_environment() if is_split else None
+
+
+def _threads(runner: RunnerDescription, settings: Settings, workers: Mapping[str, int]) -> int:
+    threads = settings.runners[runner.name].threads
+    if threads != "auto":
+        return threads
+    # Enough callers to fill each worker's next batch while its last one runs.
+    callers = sum(
+        2 * workers[callee.name] * settings.runners[callee.name].methods[name].max_batch_size
+        for callee in (*runner.dependencies, runner)
+        for name, method in callee.methods.items()
+        if is_merged(method, settings.runners[callee.name])
+    )
+    each = math.ceil(callers / workers[runner.name])
+    return min(max(each, _FEWEST_AUTO_THREADS), _MOST_AUTO_THREADS)
+
+
+def _check_policies(runner: RunnerDescription, deployment: Deployment) -> None:
+    settings = deployment.settings.runners[runner.name]
+    for method in runner.methods.values():
+        try:
+            CorkDispatcher(batch_policy(method, settings, deployment.threads[runner.name]))
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{runner.name}.{method.name}: {error}") from None

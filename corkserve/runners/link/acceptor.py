@@ -1,0 +1,83 @@
+"""Accepts connections that must be looked at before a protocol can be chosen for them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable
+
+# Anyone can connect and say nothing. Past this many, the one that has waited longest is closed.
+_MOST_UNDECIDED = 256
+_PAUSE_S = 0.1  # When out of descriptors or memory.
+
+
+class Acceptor:
+    """`admit` gives each socket a new owner, or closes it. If it raises, the socket is closed."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        admit: Callable[[socket.socket], Awaitable[None]],
+        patience_s: float,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._listener = listener
+        self._admit = admit
+        self._patience_s = patience_s
+        self._undecided: dict[asyncio.Future[None], None] = {}  # Oldest first.
+        listener.setblocking(False)
+        self._accepting = self._loop.create_task(self._accept())
+
+    async def close(self) -> None:
+        tasks = [self._accepting, *self._undecided]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        self._listener.close()
+
+    async def _accept(self) -> None:
+        while True:
+            await _readable(self._listener)
+            try:
+                sock, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):  # Another process took it, or it has left.
+                continue
+            except OSError:
+                await asyncio.sleep(_PAUSE_S)
+                continue
+            if len(self._undecided) >= _MOST_UNDECIDED:
+                oldest = next(iter(self._undecided))
+                del self._undecided[oldest]
+                oldest.cancel()
+            self._begin(sock)
+
+    def _begin(self, sock: socket.socket) -> None:
+        def end(task: asyncio.Future[None]) -> None:
+            timer.cancel()
+            self._undecided.pop(task, None)
+            if task.cancelled() or task.exception():
+                sock.close()
+                with contextlib.suppress(OSError, asyncio.CancelledError):
+                    task.result()  # Anything else is a fault of ours, for the log.
+
+        sock.setblocking(False)
+        task = asyncio.ensure_future(self._admit(sock))
+        timer = self._loop.call_later(self._patience_s, task.cancel)
+        task.add_done_callback(end)
+        self._undecided[task] = None
+
+
+async def peek(sock: socket.socket, most_bytes: int) -> bytes:
+    """The first bytes to come, which are left unread."""
+    await _readable(sock)
+    return sock.recv(most_bytes, socket.MSG_PEEK)
+
+
+async def _readable(sock: socket.socket) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(sock.fileno())

@@ -1,0 +1,186 @@
+"""Opens a link over TCP. Links carry pickles, so each end proves that it has the token first.
+
+1. Each end sends an `Opening` in the clear. Its layout never changes, so that any two releases can
+   tell their users that they differ.
+2. TLS begins, if both asked for it.
+3. Each sends a random challenge, and answers the other's with an HMAC under the token. That covers
+   the openings and the worker's certificate, so nobody in between can put in one of their own.
+4. The worker says who it is, and the connection is given to a `Link`.
+
+Until then only a few fields of fixed size are read. The token itself is never sent.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import secrets
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+from corkserve.configuration.settings import SslSettings
+from corkserve.runners.link import messages
+from corkserve.runners.link.address import Address
+from corkserve.runners.link.credentials import (
+    CA_VARIABLE,
+    TOKEN_VARIABLE,
+    Credentials,
+    caller_tls,
+    worker_tls,
+)
+from corkserve.runners.link.turns import Turns
+
+MAGIC = b"\x00cork\r\n\xff"  # Starts no HTTP request, TLS record or frame of a link.
+_OPENING = struct.Struct("<8sH??HH")
+OPENING_BYTES = _OPENING.size
+_SECRET_BYTES = 32  # Of a challenge, and of a proof.
+_REFUSED = bytes(_SECRET_BYTES)
+_IDENTITY = struct.Struct("<16s256p")  # Of the process, and the name of its runner.
+
+
+class LinkRefused(ConnectionError):
+    """The other end answered, but cannot be linked to until someone mends it. The text says how."""
+
+
+class NotReady(ConnectionError):
+    """The runner server is there, but that worker is loading."""
+
+
+class Opening(NamedTuple):
+    version: int
+    uses_tls: bool
+    is_ready: bool = True
+    worker: int = 1  # Which one of a runner server's the caller wants,
+    workers: int = 1  # and how many that has.
+
+    def pack(self) -> bytes:
+        return _OPENING.pack(MAGIC, *self)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Opening:
+        if len(data) != OPENING_BYTES or not data.startswith(MAGIC):
+            raise LinkRefused(
+                "what answers there is not a runner server. Name the port of a "
+                "`corkserve start-runner-server`"
+            )
+        return cls(*_OPENING.unpack(data)[1:])
+
+
+async def read_opening(sock: socket.socket) -> Opening:
+    loop, data = asyncio.get_running_loop(), b""
+    while len(data) < OPENING_BYTES and MAGIC.startswith(data[: len(MAGIC)]):
+        if not (more := await loop.sock_recv(sock, OPENING_BYTES - len(data))):
+            raise ConnectionResetError("it hung up without a word")
+        data += more
+    return Opening.unpack(data)
+
+
+class Proven(NamedTuple):
+    """A connection to a worker that has shown that it has the token."""
+
+    turns: Turns
+    identity: bytes  # The same by whatever address the worker is reached.
+
+
+class Caller:
+    """The caller's side, for the workers of one runner."""
+
+    def __init__(self, credentials: Credentials, runner_name: str) -> None:
+        self._credentials = credentials
+        self._runner_name = runner_name
+
+    async def open(
+        self, sock: socket.socket, address: Address, worker: int, on_count: Callable[[int], None]
+    ) -> Proven:
+        """`on_count` is told how many workers the server has, even if this one is not ready."""
+        loop, ours = asyncio.get_running_loop(), Opening(messages.VERSION, address.uses_tls)
+        ours = ours._replace(worker=worker)
+        await loop.sock_sendall(sock, ours.pack())
+        theirs = await read_opening(sock)
+        _check_match(ours, theirs)
+        on_count(theirs.workers)
+        if not theirs.is_ready:
+            raise NotReady
+        tls = caller_tls(self._credentials.ca_file) if address.uses_tls else None
+        try:
+            _, turns = await loop.create_connection(
+                Turns, sock=sock, ssl=tls, server_hostname=address.host if tls else None
+            )
+        except ssl.SSLCertVerificationError as error:
+            reason = error.verify_message.rstrip(".")
+            raise LinkRefused(f"its certificate fails against {CA_VARIABLE}: {reason}") from None
+        try:
+            return Proven(turns, await self._prove(turns, ours.pack() + theirs.pack()))
+        except BaseException:
+            turns.transport.abort()
+            raise
+
+    async def _prove(self, turns: Turns, openings: bytes) -> bytes:
+        token, challenge = self._credentials.token, secrets.token_bytes(_SECRET_BYTES)
+        tls = turns.transport.get_extra_info("ssl_object")
+        certificate = tls.getpeercert(binary_form=True) if tls else b""
+        said = openings + await turns.read(_SECRET_BYTES) + challenge + certificate
+        turns.transport.write(challenge + _proof(token, b"caller", said))
+        if not hmac.compare_digest(await turns.read(_SECRET_BYTES), _proof(token, b"worker", said)):
+            between = ", and let nothing between them end TLS" if tls else ""
+            raise LinkRefused(f"the two ends differ in {TOKEN_VARIABLE}. Give both one{between}")
+        identity, name = _IDENTITY.unpack(await turns.read(_IDENTITY.size))
+        if name != self._runner_name.encode()[:255]:
+            raise LinkRefused(
+                f"that server runs {name.decode(errors='replace')!r}. Check --depends"
+            )
+        return cast(bytes, identity)
+
+
+class Greeter:
+    """The worker's side."""
+
+    def __init__(
+        self, credentials: Credentials, runner_name: str, workers: int, tls: SslSettings | None
+    ) -> None:
+        self._token = credentials.token
+        self._tls: ssl.SSLContext | None
+        self._tls, self._certificate = worker_tls(tls) if tls else (None, b"")
+        self._opening = Opening(messages.VERSION, tls is not None, workers=workers)
+        self._identity = _IDENTITY.pack(secrets.token_bytes(16), runner_name.encode())
+
+    async def admit(self, sock: socket.socket, theirs: Opening) -> Turns:
+        loop, ours = asyncio.get_running_loop(), self._opening
+        await loop.sock_sendall(sock, ours.pack())
+        _check_match(ours, theirs)
+        turns = Turns()  # With TLS, uvloop would return a protocol of its own.
+        await loop.connect_accepted_socket(lambda: turns, sock, ssl=self._tls)
+        try:
+            challenge = secrets.token_bytes(_SECRET_BYTES)
+            turns.transport.write(challenge)
+            said = theirs.pack() + ours.pack() + challenge + await turns.read(_SECRET_BYTES)
+            said += self._certificate
+            proof = await turns.read(_SECRET_BYTES)
+            if not hmac.compare_digest(proof, _proof(self._token, b"caller", said)):
+                turns.transport.write(_REFUSED)
+                raise LinkRefused(f"it does not have this server's {TOKEN_VARIABLE}")
+            turns.transport.write(_proof(self._token, b"worker", said) + self._identity)
+        except BaseException:
+            turns.transport.close()
+            raise
+        return turns
+
+
+def _check_match(ours: Opening, theirs: Opening) -> None:
+    if theirs.version != ours.version:
+        raise LinkRefused(
+            f"it speaks link version {theirs.version}, and this process version {ours.version}. "
+            "Install the same release of corkserve on both hosts"
+        )
+    if theirs.uses_tls != ours.uses_tls:
+        raise LinkRefused(
+            f"it {'uses' if theirs.uses_tls else 'does not use'} TLS. A runner server with a "
+            "certificate is named as tls://HOST:PORT, and one without as tcp://HOST:PORT"
+        )
+
+
+def _proof(token: bytes, role: bytes, said: bytes) -> bytes:
+    return hmac.digest(token, role + said, "sha256")

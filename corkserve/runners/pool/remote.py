@@ -1,0 +1,159 @@
+"""Finds a runner's workers on other hosts, and has a link kept to each.
+
+An address stands for every server that its name resolves to, and each server says how many workers
+it has. A look-up that fails changes nothing: the links that are up say more than DNS does.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from corkserve.observability.logs import log
+from corkserve.runners import roster
+from corkserve.runners.deployment import Deployment
+from corkserve.runners.link.address import Address
+from corkserve.runners.link.handshake import Caller, LinkRefused, NotReady, Proven
+from corkserve.runners.pool.connection import Connection
+from corkserve.runners.pool.links import Links
+
+_LOOKUP_S = 5.0
+_EAGER_LOOKUP_S = 1.0  # While a link is down, since its server has probably been replaced.
+_MOST_WORKERS = 1024  # Of one server, which says how many it has before it has proven anything.
+
+
+class _Server(NamedTuple):
+    address: Address
+    family: int
+    socket_address: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        ip = self.socket_address[0]
+        return str(self.address) if ip == self.address.host else f"{self.address} ({ip})"
+
+
+class RemoteWorkers:
+    def __init__(self, deployment: Deployment, runner_name: str, links: Links) -> None:
+        assert deployment.credentials is not None
+        self.problem = ""  # The latest reason for having no link, fit to show to anyone.
+        self._deployment = deployment
+        self._name = runner_name
+        self._links = links
+        self._caller = Caller(deployment.credentials, runner_name)
+        self._timeout_s = deployment.settings.runners[runner_name].heartbeat_timeout_s
+        self._found: dict[Address, list[_Server]] = {}
+        self._worker_counts: dict[_Server, int] = {}
+        self._by_identity: dict[bytes, Connection] = {}
+        self._last_said: dict[Address | _Server, str] = {}
+
+    async def follow(self) -> None:
+        deployment = self._deployment
+        while deployment.is_on_ray:
+            await self._look_up(roster.read(deployment.folder).get(self._name, []))
+            await asyncio.sleep(roster.POLL_S)
+        while True:
+            await self._look_up(list(deployment.remotes[self._name]))
+            ends_s = time.monotonic() + _LOOKUP_S
+            await asyncio.sleep(_EAGER_LOOKUP_S)
+            while time.monotonic() < ends_s and self._are_all_up():
+                await asyncio.sleep(_EAGER_LOOKUP_S)
+
+    def _are_all_up(self) -> bool:
+        return all(self._found.values()) and all(map(self._links.is_up, self._places()))
+
+    def _places(self) -> list[tuple[_Server, int]]:
+        counts = self._worker_counts.items()
+        return [(server, worker) for server, count in counts for worker in range(1, count + 1)]
+
+    async def _look_up(self, addresses: list[Address]) -> None:
+        self._found = {address: self._found.get(address, []) for address in addresses}
+        self._relink()
+        await asyncio.gather(*map(self._resolve, addresses))
+
+    async def _resolve(self, address: Address) -> None:
+        if self._found[address] and self._found[address][0].socket_address[0] == address.host:
+            return  # It is no name.
+        loop = asyncio.get_running_loop()
+        try:
+            found = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            self._report(address, f"its name cannot be looked up: {error.strerror}")
+            return
+        self._last_said.pop(address, None)
+        self._found[address] = [_Server(address, each[0], each[4]) for each in found]
+        self._relink()
+
+    def _relink(self) -> None:
+        servers = [server for found in self._found.values() for server in found]
+        self._worker_counts = {server: self._worker_counts.get(server, 1) for server in servers}
+        known = {*self._found, *servers}
+        self._last_said = {key: text for key, text in self._last_said.items() if key in known}
+        self._links.keep({each: functools.partial(self._dial, *each) for each in self._places()})
+
+    def _on_count(self, server: _Server, count: int) -> None:
+        count = min(max(count, 1), _MOST_WORKERS)
+        if self._worker_counts.get(server, count) != count:
+            self._worker_counts[server] = count
+            self._relink()
+
+    async def _dial(
+        self, server: _Server, worker: int, make: Callable[[], Connection]
+    ) -> Connection:
+        while True:
+            turns, identity = await self._shake_hands(server, worker)
+            self._by_identity = {k: v for k, v in self._by_identity.items() if v.is_open}
+            twin = self._by_identity.get(identity)
+            if twin is None or twin.is_closing.is_set():
+                break
+            turns.transport.close()  # One worker with two addresses, as with IPv4 and IPv6.
+            await twin.is_closing.wait()
+        connection = self._by_identity[identity] = turns.become(make, self._timeout_s)
+        connection.place = f"{self._name} at {server}"
+        if self._last_said.get(server) != "" and not self._deployment.is_on_ray:
+            log.info("Linked to %s.", connection.place)
+        self._last_said[server] = self.problem = ""
+        return connection
+
+    async def _shake_hands(self, server: _Server, worker: int) -> Proven:
+        try:
+            return await asyncio.wait_for(self._connect(server, worker), self._timeout_s)
+        except NotReady:
+            self.problem = " Its runner server is loading."
+            raise
+        except LinkRefused as refusal:
+            self._report(server, str(refusal), is_fault=True)
+            raise
+        except asyncio.TimeoutError:
+            self._report(server, f"it gave no answer in {self._timeout_s:g} s")
+            raise ConnectionError from None
+        except OSError as error:
+            is_of_system = error.errno and type(error).__module__ == "builtins"
+            self._report(server, os.strerror(error.errno or 0) if is_of_system else str(error))
+            raise
+
+    async def _connect(self, server: _Server, worker: int) -> Proven:
+        sock = socket.socket(server.family)
+        try:
+            sock.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(sock, server.socket_address)
+            on_count = functools.partial(self._on_count, server)
+            return await self._caller.open(sock, server.address, worker, on_count)
+        except BaseException:
+            sock.close()
+            raise
+
+    def _report(self, where: Address | _Server, text: str, is_fault: bool = False) -> None:
+        """Once, and not for each try. A server that comes or goes beside others is no alarm."""
+        if is_fault or not self.problem:
+            self.problem = f" Its runner server cannot be linked to: {text}."
+        if self._last_said.get(where) != text:
+            self._last_said[where] = text
+            has_others = any(map(self._links.is_up, self._places()))
+            level = logging.ERROR if is_fault else logging.INFO if has_others else logging.WARNING
+            log.log(level, "Cannot link to %s at %s: %s. Trying on.", self._name, where, text)
