@@ -49,9 +49,9 @@ if TYPE_CHECKING:
     from corkserve.legacy import runner_service as runner_service
     from corkserve.models import Model as Model
     from corkserve.models import Tag as Tag
-    from corkserve.runners.rows.batcher import END_OF_STREAM as END_OF_STREAM
     from corkserve.runners.rows.containers import BatchContainer as BatchContainer
     from corkserve.runners.rows.containers import register_container as register_container
+    from corkserve.runners.rows.endings import END_OF_STREAM as END_OF_STREAM
     from corkserve.runners.worker.downstream import call_options as call_options
 
 # Every public name, by the module that has it. Each is imported on first use, so that a process
@@ -74,8 +74,8 @@ _EXPORTS = {
     "corkserve.framework.unsupported": ("importing",),
     "corkserve.legacy": ("Runnable", "Runner", "Service", "runner_service"),
     "corkserve.models": ("Model", "Tag"),
-    "corkserve.runners.rows.batcher": ("END_OF_STREAM",),
     "corkserve.runners.rows.containers": ("BatchContainer", "register_container"),
+    "corkserve.runners.rows.endings": ("END_OF_STREAM",),
     "corkserve.runners.worker.downstream": ("call_options",),
     "pydantic": ("Field",),
 }

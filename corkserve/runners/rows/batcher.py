@@ -41,15 +41,6 @@ class NoRows(InvalidArgument):
     """A request has nothing to batch. The text names types and shapes, never data."""
 
 
-class _EndOfStream:
-    def __repr__(self) -> str:
-        return "corkserve.END_OF_STREAM"
-
-
-# What a batchable generator yields in the place of a row that has finished.
-END_OF_STREAM: Any = _EndOfStream()
-
-
 class Miscount(RowCountError):
     """Raised only here, with types and shapes alone, so every caller of the batch may see it."""
 
@@ -85,11 +76,7 @@ class Batcher:
             )
         rows = next(iter(counts.values()))
         if rows > self._max_rows:
-            raise InvalidArgument(
-                f"The request has {rows} rows, and api_server.max_request_rows is "
-                f"{self._max_rows}. Send fewer in one request, or raise that limit.",
-                error_code=413,
-            )
+            raise too_many_rows(rows, self._max_rows)
         return rows
 
     def measure(self, arguments: Arguments) -> tuple[int, Hashable, list[int] | None]:
@@ -137,9 +124,8 @@ class Batcher:
         rows = count_rows(arguments[names[0]], self._dim)
         for name in arguments.keys() - names - self._suspected:
             value = arguments[name]
-            if (isinstance(value, list) or is_array(value)) and _row_count(
-                value, self._dim
-            ) == rows:
+            is_sequence = isinstance(value, list) or is_array(value)
+            if is_sequence and _row_count(value, self._dim) == rows:
                 self._suspected.add(name)
                 log.warning(
                     "A request to %s was split, and its `%s` has as many rows as `%s`. Each piece "
@@ -262,6 +248,14 @@ class Batcher:
         assert self._layout.padding is not None and self._layout.padding.trim_dim is not None
         longest, dim = max(lengths), self._layout.padding.trim_dim
         return [padding.trim(s, longest, n, dim) for s, n in zip(shares, lengths, strict=True)]
+
+
+def too_many_rows(rows: int, max_rows: float) -> InvalidArgument:
+    return InvalidArgument(
+        f"The request has {rows} rows, and api_server.max_request_rows is {max_rows}. "
+        "Send fewer in one request, or raise that limit.",
+        error_code=413,
+    )
 
 
 def _holds_rows(value: Any) -> bool:

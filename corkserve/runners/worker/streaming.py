@@ -13,7 +13,7 @@ from typing import Any
 from corkserve.exceptions import Overloaded
 from corkserve.runners.link.messages import STREAM_WINDOW, ResponseHead
 from corkserve.runners.link.payload import pack
-from corkserve.runners.rows.batcher import END_OF_STREAM
+from corkserve.runners.rows.endings import Endings
 from corkserve.runners.worker.execution import Outcome
 from corkserve.runners.worker.job import Job
 from corkserve.runners.worker.run import Run
@@ -33,7 +33,7 @@ class Stream:
         self._lane = run.lane
         self._loop = asyncio.get_running_loop()
         self._lengths: list[int] | None = None
-        self._ended_rows: list[set[int]] = [set() for _ in run.pieces]
+        self._endings = [Endings() for _ in run.pieces]
         # One context for all steps, as if the generator ran on one thread.
         self._context = contextvars.copy_context()
         self._step: asyncio.Future[Any] | None = None
@@ -68,14 +68,10 @@ class Stream:
             return [(execution.serialise(item), False)]
         step: _Step = []
         shares = execution.split(self._run, item, self._lengths)
-        for share, ended in zip(shares, self._ended_rows, strict=True):
-            if isinstance(share, list):
-                ended.update(row for row, value in enumerate(share) if value is END_OF_STREAM)
-                if len(ended) == len(share):
-                    step.append((None, True))
-                    continue
-                share = [None if row in ended else value for row, value in enumerate(share)]
-            step.append((execution.serialise(share), False))
+        for share, endings in zip(shares, self._endings, strict=True):
+            chunk = endings.apply(share)
+            is_last = endings.is_complete
+            step.append((None if is_last else execution.serialise(chunk), is_last))
         return step
 
     async def _emit(self, step: _Step) -> bool:

@@ -73,6 +73,12 @@ class Streams:
                 hold("third step")
             yield [f"{n}:{step}" if step < n else corkserve.END_OF_STREAM for n in lengths]
 
+    @corkserve.api(batchable=True)
+    def columns(self, lengths: list[int]):
+        for step in range(max(lengths) + 2):
+            tokens = [step if step != n else corkserve.END_OF_STREAM for n in lengths]
+            yield {"lengths": lengths, "inner": (tokens, None)}
+
     @corkserve.api
     def headed(self, ctx: corkserve.Context):
         ctx.response.status_code = 201
@@ -158,6 +164,12 @@ def test_a_row_that_has_ended_is_null_until_its_request_ends(server, gate):
     reply = server.post_later("/count", {"lengths": [1, 2]})
     gate.let_through()
     assert reply.result().text == '["1:0","2:0"][null,"2:1"]'
+
+
+def test_a_row_can_end_in_a_list_inside_a_dict_or_a_tuple(server):
+    assert server.post("/columns", {"lengths": [1, 2]}).text == (
+        '{"lengths":[1,2],"inner":[[0,0],null]}{"lengths":[null,2],"inner":[[null,1],null]}'
+    )
 
 
 def test_a_stream_can_set_its_status_and_headers(server):
