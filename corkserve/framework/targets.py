@@ -135,7 +135,9 @@ def _named(module: ModuleType, attribute: str) -> Application:
     value: Any = module
     for name in attribute.split("."):
         value = getattr(value, name, None)
-    if getattr(value, "__corkserve__", None) is None:
+    # A subclass inherits the attribute, but it describes the base class.
+    is_plain_class = isinstance(value, type) and not _is_servable(value)
+    if is_plain_class or getattr(value, "__corkserve__", None) is None:
         problem = "does not exist" if value is None else "has no @corkserve.service"
         if type(value).__module__.lstrip("_").startswith("bentoml"):
             problem = "is BentoML's own: change the import to `import corkserve as bentoml`"

@@ -12,7 +12,7 @@ def service(name, body="pass"):
 
 FILES = {
     "service.py": service("Top"),
-    "several.py": service("One") + service("Two") + "plain = 1",
+    "several.py": service("One") + service("Two") + "plain = 1\nclass Heir(One): ...",
     "chain.py": service("Inner") + service("Outer", "inner = corkserve.depends(Inner)"),
     "chain/notes.txt": "",
     "project/service.py": service("Project"),
@@ -85,6 +85,7 @@ def test_every_form_of_target_is_found(folder, target, name):
         ("several", "several services: One, Two"),
         ("several:Three", "does not exist. The services in several: One, Two"),
         ("several:plain", "has no @corkserve.service"),
+        ("several:Heir", "Heir has no @corkserve.service"),
         ("bare", "has no service"),
         ("a..b", "is not a module"),
         ("random.py", "Rename it"),

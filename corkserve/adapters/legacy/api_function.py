@@ -10,7 +10,6 @@ from typing import Any
 from corkserve.adapters.legacy.descriptors.base import IODescriptor
 from corkserve.adapters.legacy.descriptors.files import Multipart
 from corkserve.adapters.legacy.descriptors.text import Text
-from corkserve.adapters.legacy.runnable import kind_of
 from corkserve.exceptions import BadInput, ConfigurationError, InternalServerError
 from corkserve.framework.application import Route
 from corkserve.framework.codecs.base import Body, Codec, Response
@@ -18,6 +17,7 @@ from corkserve.framework.codecs.limits import configured_limits
 from corkserve.framework.codecs.uploads import Upload
 from corkserve.framework.context import Context
 from corkserve.framework.services.calling import LocalChannel
+from corkserve.framework.services.inspection import kind_of
 from corkserve.runners.description import MethodDescription
 
 _STREAM_HINT = re.compile(r"Generator|Iterator|Iterable")

@@ -10,19 +10,11 @@ from typing import Any
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.api import batch_dims
+from corkserve.framework.services.inspection import kind_of, members_of
 from corkserve.runners.description import MethodDescription, RowLayout
 
 Arguments = dict[str, Any]
 _Kind = inspect.Parameter
-
-
-def kind_of(function: Callable[..., Any]) -> tuple[bool, bool]:
-    """Whether it is async, and whether it is a generator, looking through plain decorators."""
-    layers = function, inspect.unwrap(function), type(function).__call__
-    if any(map(inspect.isasyncgenfunction, layers)):
-        return True, True
-    is_async = any(map(inspect.iscoroutinefunction, layers))
-    return is_async, any(map(inspect.isgeneratorfunction, layers))
 
 
 class RunnableMethod:
@@ -107,7 +99,6 @@ class Runnable:
 
 
 def methods_of(cls: type) -> dict[str, RunnableMethod]:
-    members: dict[str, Any] = {}
-    for base in reversed(cls.__mro__):
-        members.update(vars(base))
-    return {name: each for name, each in members.items() if isinstance(each, RunnableMethod)}
+    return {
+        name: each for name, each in members_of(cls).items() if isinstance(each, RunnableMethod)
+    }

@@ -74,6 +74,7 @@ def api(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
         batching={key: given[key] for key in _BATCHING_KEYS if key in given},
         warmup=given.get("warmup"),
     )
+    method.idle_arguments = _idle_arguments(function.__name__, given)
     return cast(F, method)
 
 
@@ -92,6 +93,7 @@ _BATCHING_KEYS = (
     *("max_batch_size", "max_latency_ms", "split_requests", "isolate_failures", "max_queue_size"),
     *("max_batch_cost", "buckets", "strategy", "strategy_options", "retry_on_crash"),
 )
+_QUEUE_KEYS = ("max_queue_size", "retry_on_crash")  # They hold for any method.
 _OTHER_KEYS = ("route", "name", "input_spec", "output_spec", "batchable", "batch_dim", "warmup")
 
 
@@ -125,6 +127,18 @@ def _check(label: str, options: Mapping[str, Any], given: Mapping[str, Any]) -> 
     for problem, is_present in problems.items():
         if is_present:
             raise ConfigurationError(f"@api on {label}: {problem}.")
+
+
+def _idle_arguments(function_name: str, given: Mapping[str, Any]) -> dict[str, str]:
+    """Those that BentoML accepts too, but that do nothing here, each with advice."""
+    idle = {}
+    if given.get("name", function_name) != function_name:
+        idle["name"] = "A method goes by its function's name. Set route= to choose its path."
+    if not given.get("batchable"):
+        keys = [key for key in _BATCHING_KEYS if key in given and key not in _QUEUE_KEYS]
+        keys += ["batch_dim"] * (given.get("batch_dim", 0) not in (0, (0, 0)))
+        idle |= dict.fromkeys(keys[:1], "Add batchable=True.")
+    return idle
 
 
 def _row_options(label: str, given: Mapping[str, Any]) -> RowOptions:

@@ -34,9 +34,16 @@ def depends(
     return Dependency(on, url)
 
 
+def _is_service(on: Any) -> bool:
+    # Not by inheritance: the workers would build the base class, and skip what `on` overrides.
+    if isinstance(on, Dependency):
+        on = on.on
+    return isinstance(on, type) and "__corkserve__" in vars(on)
+
+
 class Dependency:
     def __init__(self, on: Any, url: str | None) -> None:
-        if (on is not None or not url) and getattr(on, "__corkserve__", None) is None:
+        if (on is not None or not url) and not _is_service(on):
             raise ConfigurationError(
                 f"depends() needs a class with @corkserve.service, or a url=, not {on!r}."
             )

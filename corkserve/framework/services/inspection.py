@@ -1,4 +1,4 @@
-"""Reads a method's parameters and type hints."""
+"""Reads users' code: a class's members, and a method's kind, parameters and type hints."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
 from corkserve.exceptions import ConfigurationError
-from corkserve.framework.services.markers import Role, has_role
+from corkserve.framework.services.markers import Role, has_role, is_union
 from corkserve.framework.signature import EMPTY, Parameter, Signature
 
 _CONTEXT_NAMES = ("ctx", "context")
@@ -28,6 +28,20 @@ class Inspection:
     context_parameter: str | None
     lengths_parameter: str | None
     positional_only: tuple[str, ...]
+
+
+def members_of(cls: type) -> dict[str, Any]:
+    """As they were written, inherited ones included, and in the order of their definition."""
+    return {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
+
+
+def kind_of(function: Callable[..., Any]) -> tuple[bool, bool]:
+    """Whether it is async, and whether it is a generator, looking through plain decorators."""
+    layers = function, inspect.unwrap(function), type(function).__call__
+    if any(map(inspect.isasyncgenfunction, layers)):
+        return True, True
+    is_async = any(map(inspect.iscoroutinefunction, layers))
+    return is_async, any(map(inspect.isgeneratorfunction, layers))
 
 
 def inspect_method(
@@ -87,5 +101,7 @@ def _hints(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _is_context(name: str, hint: Any) -> bool:
+    if is_union(hint):  # As Python 3.10 also reads `ctx: Context = None`.
+        return any(_is_context("", member) for member in get_args(hint))
     is_ours = getattr(hint, "__module__", "").startswith("corkserve.")
     return (is_ours and hint.__name__ == "Context") or (hint is Any and name in _CONTEXT_NAMES)

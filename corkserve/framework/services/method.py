@@ -11,7 +11,7 @@ from typing import Any
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.coercion import Coerce, coercer
-from corkserve.framework.services.inspection import Inspection, default_of, inspect_method
+from corkserve.framework.services.inspection import Inspection, default_of, inspect_method, kind_of
 from corkserve.framework.services.layout import RowOptions, row_layout, unmarked_arrays
 from corkserve.framework.signature import EMPTY
 from corkserve.runners.description import MethodDescription, RowLayout
@@ -38,17 +38,14 @@ class ApiMethod:
         self.name = function.__name__
         self.label = label
         self.batchable = rows is not None
-        # A plain decorator round a coroutine or a generator hides its kind, but not from `unwrap`.
-        layers = function, inspect.unwrap(function)
-        is_async_stream = any(map(inspect.isasyncgenfunction, layers))
-        self.is_stream = is_async_stream or any(map(inspect.isgeneratorfunction, layers))
-        self.is_async = is_async_stream or any(map(inspect.iscoroutinefunction, layers))
+        self.is_async, self.is_stream = kind_of(function)
         # As in BentoML, a plain function streams if it is hinted to return a generator.
-        kind = _hinted_generator(layers[1])
+        kind = _hinted_generator(inspect.unwrap(function))
         self._returns_stream = not self.is_stream and kind is not None
         if self._returns_stream:
             self.is_stream, self.is_async = True, self.is_async or kind == "AsyncGenerator"
         self.is_task = False
+        self.idle_arguments: Mapping[str, str] = {}  # Given to no effect, each with advice.
         self._route = route
         self._specs = input_spec, output_spec
         self._rows = rows
@@ -107,8 +104,8 @@ class ApiMethod:
                     "requests share a batch only if it is equal. If it holds one row for each "
                     "input, annotate it corkserve.Batched."
                 )
-        elif idle := [key for key in self._batching if key in ("max_batch_size", "max_latency_ms")]:
-            yield f"{self.label} is not batchable, so {idle[0]} does nothing. Add batchable=True."
+        for key, advice in self.idle_arguments.items():
+            yield f"On {self.label}, {key} does nothing. {advice}"
 
     def describe(self, route: str) -> MethodDescription:
         return MethodDescription(

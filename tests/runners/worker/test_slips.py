@@ -95,6 +95,25 @@ def test_likely_mistakes_get_a_notice():
     assert "max_batch_size does nothing. Add batchable=True" in forgot
 
 
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"name": "other"}, ["name does nothing. A method goes by its function's name"]),
+        ({"strategy": "fixed_window"}, ["strategy does nothing. Add batchable=True"]),
+        ({"batch_dim": 1}, ["batch_dim does nothing. Add batchable=True"]),
+        ({"name": "run", "batch_dim": 0, "max_queue_size": 4, "retry_on_crash": True}, []),
+    ],
+)
+def test_an_argument_that_does_nothing_gets_a_notice(options, said):
+    @corkserve.service
+    class Service:
+        @corkserve.api(**options)
+        def run(self, rows: list[str]) -> list[str]: ...
+
+    for words, notice in zip(said, Service.__corkserve__.application().notices, strict=True):
+        assert words in notice
+
+
 def test_a_decorator_that_hides_the_api_and_a_missing_self_are_errors():
     def timed(function):
         return functools.wraps(function, updated=())(lambda *args: function(*args))
