@@ -8,10 +8,13 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from corkserve.exceptions import CorkserveException, NotFound
+from corkserve.exceptions import CorkserveException, InvalidArgument, NotFound
+from corkserve.framework.codecs.base import Body
+from corkserve.framework.server.asgi import ClientLeft, read_body
 from corkserve.framework.server.health import Health
 from corkserve.framework.v2 import metadata
 from corkserve.framework.v2.catalog import Catalog
@@ -19,6 +22,7 @@ from corkserve.framework.v2.model import Model
 from corkserve.framework.v2.statistics import model_statistics
 from corkserve.observability.ledger import read_ledgers
 from corkserve.runners.deployment import Deployment
+from corkserve.runners.live import live_settings
 from corkserve.runners.pool.pool import WorkerPool
 
 _MODEL_PATH = re.compile(
@@ -27,6 +31,10 @@ _MODEL_PATH = re.compile(
 _CONTROL_PATH = re.compile(r"/v2/(repository/models|\w+sharedmemory|trace|logging)\b")
 _INDEX = "/v2/repository/index"
 _SERVER_PATHS = ("/v2", "/v2/health/live", "/v2/health/ready", "/v2/models/stats", _INDEX)
+
+
+class _IndexWish(msgspec.Struct):
+    ready: bool = False  # Whether to leave out the models that are not.
 
 
 class Pages:
@@ -46,12 +54,14 @@ class Pages:
 
     async def __call__(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = await self._answer(path, scope["method"])
+            response = await self._answer(path, scope["method"], receive)
+        except ClientLeft:
+            return
         except CorkserveException as error:
             response = JSONResponse({"error": str(error)}, error.error_code)
         await response(scope, receive, send)
 
-    async def _answer(self, path: str, method: str) -> Response:
+    async def _answer(self, path: str, method: str, receive: Receive) -> Response:
         if _CONTROL_PATH.match(path):
             raise CorkserveException(
                 "corkserve has no model control, shared memory, trace or logging routes. "
@@ -79,7 +89,7 @@ class Pages:
         if path == "/v2/health/ready":
             return _verdict("ready", await self._health.why_not_ready())
         if path == _INDEX:
-            return JSONResponse([*map(self._index_entry, models)])
+            return self._index(await read_body(receive))
         return JSONResponse(metadata.SERVER) if path == "/v2" else await self._statistics(models)
 
     async def _about_model(self, models: list[Model], page: str | None) -> Response:
@@ -89,7 +99,7 @@ class Pages:
         if page == "ready":
             return _verdict("ready", await self._why_not_ready(model), name=model.name)
         if page == "config":
-            batching = self._deployment.settings.runners[model.runner].methods[model.method]
+            batching = live_settings(self._deployment, model.runner).methods[model.method]
             return JSONResponse(metadata.model_config(model, batching))
         return JSONResponse(metadata.model_metadata(model, self._catalog.versions(model.name)))
 
@@ -97,6 +107,15 @@ class Pages:
         if self._deployment.peers:  # Models side by side do not need each other.
             return self._index_entry(model).get("reason")
         return await self._health.why_not_ready()
+
+    def _index(self, body: Body) -> Response:
+        try:
+            wish = msgspec.json.decode(body.strip() or b"{}", type=_IndexWish)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            text = f'The body must be empty, or like {{"ready": true}}: {error}.'
+            raise InvalidArgument(text) from None
+        entries = map(self._index_entry, self._catalog.models)
+        return JSONResponse([e for e in entries if e["state"] == "READY" or not wish.ready])
 
     def _index_entry(self, model: Model) -> dict[str, str]:
         entry = {"name": model.name, "version": model.version, "state": "READY"}

@@ -67,7 +67,7 @@ def read_json_tensor(given: Input) -> Tensor:
 def read_binary_tensor(datatype: str, shape: list[int], data: memoryview) -> Tensor:
     count = _count(datatype, shape)
     if datatype == "BYTES":
-        return Tensor(datatype, shape, _read_byte_strings(data, count))
+        return Tensor(datatype, shape, read_byte_strings(data, count))
     if len(data) != count * ITEM_BYTES[datatype]:
         needed = count * ITEM_BYTES[datatype]
         raise ValueError(f"{datatype} of shape {shape} is {needed} bytes, but it has {len(data)}")
@@ -105,15 +105,17 @@ def _read_nested(given: Input) -> list[Any]:
     return items
 
 
-def _read_byte_strings(data: memoryview, count: int) -> list[bytes]:
+def read_byte_strings(data: memoryview, count: int | None = None) -> list[bytes]:
+    """Without a `count`, as many as there are."""
     items: list[bytes] = []
     whole, end = data.tobytes(), 0
-    while end < len(whole) and len(items) < count:
+    while end < len(whole) and len(items) != count:
         start = end + 4
         end = start + int.from_bytes(whole[end:start], "little")
         items.append(whole[start:end])
-    if end != len(whole) or len(items) != count:
+    if end != len(whole) or count not in (None, len(items)):
+        wanted = "whole" if count is None else count
         raise ValueError(
-            f"its {len(whole)} bytes are not {count} strings, each a 4-byte length and its content"
+            f"its {len(whole)} bytes are not {wanted} strings, each a 4-byte length and its content"
         )
     return items

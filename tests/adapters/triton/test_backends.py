@@ -6,7 +6,9 @@ import sys
 
 import numpy as np
 import pytest
+from tritonclient import utils as triton_utils
 
+from corkserve.adapters.triton.backends import python_utils
 from corkserve.adapters.triton.instance import Instance
 from corkserve.adapters.triton.repository import read
 from corkserve.adapters.triton.requests import Request, to_outputs
@@ -209,3 +211,25 @@ def test_parts_are_joined_only_if_each_has_its_rows():
     assert to_outputs([first, None, {"y": column(3)}])["y"].tolist() == [[1], [2], [3]]
     with pytest.raises(RowCountError, match=r"parts of \[2, 1\] rows"):
         to_outputs([first, None, {"y": column(3, 4)}])
+
+
+def test_an_output_that_is_not_declared_is_named_in_the_log_once(load, caplog):
+    files = RECORDER_FILES | {"1/model.py": RECORDER.replace('("y", x', '("why", x')}
+    instance = load("max_batch_size: 8" + ONE_FLOAT, files)
+    assert infer(instance, {"x": column(1)}, {"x": column(2)}) == [{}, {}]
+    instance.close()
+    (warning,) = caplog.messages
+    assert "'why', which is dropped: config.pbtxt declares only ['y']" in warning
+
+
+def test_byte_tensors_are_serialised_as_tritons_client_does():
+    texts = np.array([[b"a\0", "é"], [b"", 12]], object)
+    for array in (texts, texts.T, np.array([b"ab", b"c"])):
+        data = python_utils.serialize_byte_tensor(array)
+        assert data == triton_utils.serialize_byte_tensor(array).item()
+        expected = triton_utils.deserialize_bytes_tensor(data)
+        assert python_utils.deserialize_bytes_tensor(data).tolist() == expected.tolist()
+    assert python_utils.serialize_byte_tensor(np.ones(2)) is None
+    assert python_utils.serialize_byte_tensor(np.array([], object)) == ()
+    with pytest.raises(ValueError, match="not whole strings"):
+        python_utils.deserialize_bytes_tensor(data[:-1])

@@ -1,5 +1,8 @@
 """A repository behind `corkserve serve`, with real workers."""
 
+import socket
+
+import httpx
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -160,3 +163,28 @@ def test_a_large_request_is_spread_over_the_instances_and_keeps_its_order(server
 def test_a_wrong_model_repository_flag_is_explained(arguments, words):
     result = CliRunner().invoke(main, ["serve", "--model-repository", *arguments])
     assert result.exit_code == 2 and words in result.output
+
+
+def test_the_index_can_list_only_the_models_that_are_ready(tmp_path, gate):
+    loading = DOUBLER + "\n    from tests.support.gate import hold\n    hold()"
+    write_model(tmp_path / "loading", ONE_FLOAT, {"1/model.py": loading})
+    write_model(tmp_path / "quick", ONE_FLOAT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]  # A server says where it serves only once all is loaded.
+    with (
+        serve(".", tmp_path, "--port", str(port), env=gate.env, wait=False),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
+    ):
+
+        def index(**body):
+            return [each["name"] for each in http.post("/v2/repository/index", **body).json()]
+
+        held = gate.next()
+        wait_until(lambda: "quick" in index(json={"ready": True}))
+        assert index(json={"ready": True}) == ["quick"]
+        assert index(json={"ready": False}) == index() == ["loading", "quick"]
+        for body in (b"[", b'{"ready": "yes"}'):
+            refused = http.post("/v2/repository/index", content=body)
+            assert refused.status_code == 400 and '{"ready": true}' in refused.json()["error"]
+        held.release()
+        wait_until(lambda: index(json={"ready": True}) == ["loading", "quick"])

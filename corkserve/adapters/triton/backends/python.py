@@ -21,8 +21,10 @@ from corkserve.adapters.triton.backends.python_config import ModelConfig
 from corkserve.adapters.triton.records import Device, ModelVersion
 from corkserve.adapters.triton.requests import Request
 from corkserve.exceptions import ConfigurationError, ModelError, RowCountError
+from corkserve.observability.logs import log
 
 _PACKAGE = "triton_model"
+_MOST_WARNINGS = 16
 
 
 def load(version: ModelVersion, device: Device) -> Backend:
@@ -33,6 +35,7 @@ class _Model(Backend):
     def __init__(self, version: ModelVersion, device: Device) -> None:
         self._name = version.name
         self._outputs = [each["name"] for each in version.config["output"]]
+        self._undeclared: set[str] = set()
         self._model = _import_class(Path(version.file))()
         self._loop = None
         if inspect.iscoroutinefunction(self._model.execute):
@@ -87,7 +90,20 @@ class _Model(Backend):
             return ModelError(f"execute of {self._name} gave a {kind}, not an InferenceResponse.")
         if (error := response.error()) is not None:
             return ModelError(error.message(), error_code=utils.STATUSES.get(error.code(), 500))
-        return {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}
+        arrays = {}
+        for tensor in response.output_tensors():
+            if (name := tensor.name()) in self._outputs:
+                arrays[name] = tensor.as_numpy()
+            else:
+                self._warn_of_undeclared(name)
+        return arrays
+
+    def _warn_of_undeclared(self, output: str) -> None:
+        """Not an error: Triton drops it too, and a model may rely on that."""
+        if output not in self._undeclared and len(self._undeclared) < _MOST_WARNINGS:
+            self._undeclared.add(output)
+            text = "%s gave the output %r, which is dropped: config.pbtxt declares only %s."
+            log.warning(text, self._name, output, self._outputs)
 
 
 def _import_class(file: Path) -> Any:

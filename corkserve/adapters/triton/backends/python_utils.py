@@ -12,6 +12,8 @@ import numpy as np
 from corkserve.adapters.triton.backends.python_config import ModelConfig as ModelConfig
 from corkserve.adapters.triton.records import Config
 from corkserve.exceptions import UnsupportedFeature
+from corkserve.framework.v2 import tensor as wire
+from corkserve.framework.v2.reading import read_byte_strings
 from corkserve.observability.logs import log
 
 # In the order of their numbers, from 1.
@@ -227,6 +229,20 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
     dtype = np.dtype(data_type)
     wanted = np.object_ if dtype.kind in "SU" else dtype
     return next((number for number, kind in _BY_NUMBER.items() if wanted == kind), None)
+
+
+def serialize_byte_tensor(input_tensor: Any) -> bytes | tuple[()] | None:
+    """Each element after its length. Like Triton's, () if it is empty and None unless of text."""
+    if not input_tensor.size:
+        return ()
+    if input_tensor.dtype.kind not in "OS":
+        return None
+    return bytes(wire.Tensor.of(input_tensor, "BYTES").to_buffer())
+
+
+def deserialize_bytes_tensor(encoded_tensor: bytes) -> Any:
+    data = memoryview(encoded_tensor).cast("B")
+    return np.array(read_byte_strings(data), object)
 
 
 def get_model_dir() -> str:
