@@ -61,7 +61,7 @@ class Encoder:
         self.is_text = json_schema(self.adapter, "serialization").get("type") == "string"
         self.content_type = _declared_type(self.hint)
         is_exact = self.content_type is not None and "*" not in self.content_type
-        self._exact_type = _with_charset(self.content_type or "") if is_exact else None
+        self._exact_type = media.with_charset(self.content_type or "") if is_exact else None
         self._is_always_json = not (self.is_text or self.kind in ("tensor", "file") or is_exact)
 
     def encode(self, result: Any, headers: Headers) -> Response:
@@ -213,8 +213,3 @@ def _declared_type(hint: Any) -> str | None:
             if isinstance(marker, ContentType) or getattr(marker, "content_type", None):
                 return str(marker.content_type)
     return None
-
-
-def _with_charset(content_type: str) -> bytes:
-    needs_charset = content_type.startswith("text/") and "charset=" not in content_type
-    return (content_type + "; charset=utf-8" * needs_charset).encode()

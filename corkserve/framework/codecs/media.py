@@ -37,6 +37,11 @@ def media_type(content_type: bytes) -> bytes:
     return _OTHER_SPELLINGS.get(bare, bare)
 
 
+def with_charset(content_type: str) -> bytes:
+    needs_charset = content_type.startswith("text/") and "charset=" not in content_type
+    return (content_type + "; charset=utf-8" * needs_charset).encode()
+
+
 @lru_cache(maxsize=64)
 def preferences(accept: bytes, offers: tuple[bytes, ...]) -> tuple[bytes, ...]:
     """The offers that `accept` allows, best first.

@@ -124,8 +124,7 @@ class Exchange(Call):
             self.follow = self.watch.follow
         try:
             if endpoint.traffic.in_flight > endpoint.traffic.max_in_flight:
-                text = "The server is at its traffic.max_concurrency. Try again, or raise it."
-                raise CorkserveException(text, error_code=429)
+                raise too_many_in_flight()
             if is_special:
                 self._read_urgency()
             if not endpoint.reads_calls:
@@ -199,6 +198,11 @@ class Exchange(Call):
             if not budget_ms >= 0:
                 raise InvalidArgument("X-Deadline-Ms must be a number of milliseconds from now.")
             self.deadline_s = min(self.deadline_s, self.arrived_s + budget_ms / 1000)
+
+
+def too_many_in_flight() -> CorkserveException:
+    text = "The server is at its traffic.max_concurrency. Try again, or raise it."
+    return CorkserveException(text, error_code=429)
 
 
 def with_head(response: Response, head: ResponseHead) -> Response:

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from starlette import routing
-from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from corkserve.exceptions import CorkserveException, InternalServerError
-from corkserve.framework.codecs.errors import error_response
 from corkserve.framework.mounts import WANTS_MESSAGE
 from corkserve.framework.scopes import portable_scope
 from corkserve.framework.server.asgi import ClientLeft, read_body
-from corkserve.framework.server.exchange import Traffic
+from corkserve.framework.server.exchange import Traffic, too_many_in_flight
+from corkserve.framework.server.guard import send_error
 from corkserve.framework.web import Mount
 from corkserve.runners.link.messages import ResponseHead
 from corkserve.runners.pool.call import Call, timed_out
@@ -64,17 +63,13 @@ class Tunnel:
         traffic.in_flight += 1
         try:
             if traffic.in_flight > traffic.max_in_flight:
-                text = "The server is at its traffic.max_concurrency. Try again, or raise it."
-                raise CorkserveException(text, error_code=429)
+                raise too_many_in_flight()
             body = await read_body(receive)
             await self._relay_http(to, bytes(body), receive, send)
         except ClientLeft:
             pass
         except CorkserveException as error:
-            status, content_type, data, headers = error_response(error)
-            response = Response(bytes(data), status, media_type=content_type.decode())
-            response.raw_headers += headers
-            await response(to.scope, receive, send)
+            await send_error(send, error)
         finally:
             traffic.in_flight -= 1
 

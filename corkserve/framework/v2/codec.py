@@ -18,6 +18,7 @@ from corkserve.framework.v2.reading import read_binary_tensor, read_json_tensor,
 from corkserve.framework.v2.reply import JSON_LENGTH, Reply
 from corkserve.framework.v2.tensor import ITEM_BYTES, Tensor
 from corkserve.runners.pool.call import Call
+from corkserve.runners.rows.batcher import too_many_rows
 
 _NO_BYTES = memoryview(b"")
 _LAST_PRIORITY = 2**31
@@ -219,11 +220,7 @@ def check_shape(shape: list[int], wanted: tuple[int, ...]) -> None:
 def check_row_count(rows: int) -> None:
     """Call it before making an object for each row: in binary, a row may be a single byte."""
     if rows > (most := configured_limits().max_request_rows):
-        raise InvalidArgument(
-            f"The request has {rows} rows, and api_server.max_request_rows is {most}. "
-            "Send fewer in one request, or raise that limit.",
-            error_code=413,
-        )
+        raise too_many_rows(rows, most)
 
 
 def bad_input(name: str, error: ValueError) -> InvalidArgument:

@@ -148,7 +148,7 @@ class _Translation:
 
     def to_outputs(self, result: Any) -> dict[str, Tensor]:
         value = self._codec.check_result(result)
-        if value is None or (value == [] if type(value) is list else False):
+        if value is None or (type(value) is list and not value):
             specs = () if value is None else self.outputs
             return {s.name: Tensor(s.datatype, [0] * len(s.shape), []) for s in specs}
         if type(value) is list and _are_records(value):

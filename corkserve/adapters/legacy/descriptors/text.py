@@ -26,8 +26,7 @@ class Text(IODescriptor):
 
     def __init__(self, content_type: str = "text/plain") -> None:
         self.mime_type = content_type
-        needs_charset = content_type.startswith("text/") and "charset=" not in content_type
-        self._content_type = (content_type + "; charset=utf-8" * needs_charset).encode()
+        self._content_type = media.with_charset(content_type)
 
     def _learn(self, sample: str | bytes) -> str:
         return sample.decode() if isinstance(sample, bytes) else sample
