@@ -48,7 +48,7 @@ def _summary(method: MethodStatus) -> str:
     if not method.is_measured:
         return "not measured, since metrics.enabled is false"
     if method.activity is None or not (recent := method.activity.recent).requests:
-        return "no recent calls to judge by"
+        return "no recent answers to judge by"
     size = f" of {recent.rows / recent.calls:.1f} rows" if method.is_batched else ""
     return (
         f"{recent.calls} recent calls{size}, {ms(1000 * recent.wait_s / recent.requests)} in the "

@@ -46,12 +46,19 @@ class History:
     def __init__(self) -> None:
         self.calls: deque[tuple[object, ...]] = deque(maxlen=_RECENT_CALLS)  # As `CallRecord`.
         self.timeline: deque[Second] = deque(maxlen=_TIMELINE_S)
+        self.failed_in_a_row = 0
+        self._failed_s = 0.0
+
+    def add_failure(self, now_s: float) -> None:
+        self.failed_in_a_row += 1
+        self._failed_s = now_s
 
     def report(self, full_rows: int, refused_since: int) -> Report:
         since_s = time.monotonic() - RECENT_S
         calls = [call for call in map(CallRecord._make, self.calls) if call.ended_s > since_s]
         activity = Activity(1, recent=_totals(calls, full_rows), timeline=list(self.timeline))
         activity.recent.refused += refused_since
+        activity.failed_in_a_row = self.failed_in_a_row if self._failed_s > since_s else 0
         activity.timings = [(call.rows, round(call.elapsed_s * 1000, 4)) for call in calls]
         latencies = [
             ((wait_s + call.elapsed_s) * 1000, call.requests / len(call.some_waits_s))
@@ -85,6 +92,7 @@ def combine(reports: Sequence[Report]) -> Activity:
         queued=sum(part.queued for part in parts),
         ceiling_rows=min((part.ceiling_rows for part in parts if part.ceiling_rows), default=None),
         no_rows_error=next((part.no_rows_error for part in parts if part.no_rows_error), None),
+        failed_in_a_row=max((part.failed_in_a_row for part in parts), default=0),
         recent=recent,
         curve=next((part.curve for part in busiest_first if part.curve), None),
         timings=[timing for part in parts for timing in part.timings],

@@ -62,6 +62,7 @@ class Activity(Struct):
     queued: int = 0
     ceiling_rows: int | None = None  # If memory has brought it below max_batch_size.
     no_rows_error: str | None = None  # Why the last request could not be batched, if so.
+    failed_in_a_row: int = 0  # Calls that raised since the last that did not, if that is recent.
     recent: Recent = field(default_factory=Recent)
     curve: Curve | None = None
     timings: list[tuple[int, float]] = []  # Each call's rows and milliseconds.

@@ -16,6 +16,7 @@ _EXPLAINED_BY = {
     | {"fragmented", "no_gain", "requests_split"},
     "limit_refuses": {"starved_by_limit"},
     "overload": {"target_too_low"},
+    "bursts_refused": {"target_too_low"},
     "at_the_cap": {"memory_ceiling", "requests_split", "no_gain"},
 }
 

@@ -69,20 +69,30 @@ def at_the_cap(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
         return
     # Without a wait beyond the batch ahead, there are no more rows to put in a larger one.
     is_pressed = recent.full_calls >= 0.8 * recent.calls and recent.wait_s > recent.latency_s / 3
-    gain = 2 * curve.line_ms(size) / curve.line_ms(2 * size)
-    has_room = 2 * curve.line_ms(2 * size) < method.max_latency_ms
-    if is_pressed and has_room and gain >= _WORTHWHILE_GAIN:
-        yield Finding(
-            "at_the_cap",
-            "warning",
-            method.name,
-            "Batches are always full, and there is room for larger ones",
-            f"{recent.full_calls} of the last {recent.calls} batches had all {size} rows, while "
-            f"more waited. By the fitted curve, {2 * size} rows would take "
-            f"{ms(curve.line_ms(2 * size))} and serve {gain:.1f} times as many a second.",
-            "Raise max_batch_size, if memory allows.",
-            {method.key("max_batch_size"): 2 * size},
-        )
+    # A curve that was fitted to one size is flat, which is a guess and not a measurement.
+    is_known = curve.per_row_ms > 0 or any(rows <= size / 2 for rows, _ in activity.timings)
+    doubled_ms = curve.line_ms(2 * size) if is_known else 2 * curve.line_ms(size)
+    gain = 2 * curve.line_ms(size) / doubled_ms
+    has_room = 2 * doubled_ms < min(method.max_latency_ms, 1000 * method.timeout_s)
+    if not (is_pressed and has_room) or (is_known and gain < _WORTHWHILE_GAIN):
+        return
+    forecast = (
+        f"By the fitted curve, {2 * size} rows would take {ms(doubled_ms)} and serve {gain:.1f} "
+        "times as many a second."
+        if is_known
+        else f"{2 * size} rows should take at most {ms(doubled_ms)}. No smaller batch has run to "
+        "show what they would gain."
+    )
+    yield Finding(
+        "at_the_cap",
+        "warning",
+        method.name,
+        "Batches are always full, and there is room for larger ones",
+        f"{recent.full_calls} of the last {recent.calls} batches had all {size} rows, while more "
+        f"waited. {forecast}",
+        "Raise max_batch_size, if memory allows.",
+        {method.key("max_batch_size"): 2 * size},
+    )
 
 
 def no_gain(method: MethodStatus, activity: Activity) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Findings about time, memory and capacity."""
+"""Findings about failures, time, memory and capacity."""
 
 from __future__ import annotations
 
@@ -21,6 +21,20 @@ def workers_silent(method: MethodStatus, activity: Activity) -> Iterator[Finding
             f"{method.workers - activity.workers} of {method.workers} workers did not report. One "
             "may be restarting, stopped, or in a call that holds the GIL.",
             "See the server's log. A hung worker is replaced after batch_timeout_s.",
+        )
+
+
+def calls_fail(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
+    # Bisecting a batch for one bad request fails once for each halving.
+    halvings = method.max_batch_size.bit_length() if method.is_batched else 0
+    if activity.failed_in_a_row >= max(ENOUGH, halvings + 2):
+        yield Finding(
+            "calls_fail",
+            "warning",
+            method.name,
+            "Every call fails",
+            f"The method raised in each of a worker's last {activity.failed_in_a_row:,} calls.",
+            "See the server's log for the cause, or the replies if their status is 4xx.",
         )
 
 
@@ -84,22 +98,40 @@ def overload(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
         return
     offered_per_s = offered / recent.seconds
     each_per_s = recent.requests / recent.model_s * (method.calls_at_once or 1)
-    needed = max(method.workers + 1, math.ceil(offered_per_s / each_per_s / _AIMED_UTILISATION))
+    needed = math.ceil(offered_per_s / each_per_s / _AIMED_UTILISATION)
+    evidence = (
+        f"{recent.refused} of the last {offered} requests were refused. They came at "
+        f"{offered_per_s:,.0f} a second, and a worker serves {each_per_s:,.0f}."
+    )
     # Little's law: a queue that drains at this rate, in the time that the model leaves over.
     target_s = min((method.max_latency_ms or math.inf) / 1000, method.timeout_s)
     spare_s = max(target_s - recent.model_s / recent.calls, 0)
-    bound = math.floor(needed * each_per_s * spare_s)
+    bound = math.floor(max(needed, method.workers) * each_per_s * spare_s)
+    if needed <= method.workers:
+        yield _bursts_refused(method, evidence, bound)
+        return
     yield Finding(
         "overload",
         "warning",
         method.name,
         "The method is overloaded",
-        f"{recent.refused} of the last {offered} requests were refused. They came at "
-        f"{offered_per_s:,.0f} a second, and a worker serves {each_per_s:,.0f}.",
+        evidence,
         f"That load needs {needed} workers, here or in other replicas. By Little's law, up to "
-        f"{bound} requests can then wait and still be answered within {ms(1000 * target_s)}.",
+        f"{bound} requests can then wait and still be answered within {ms(1000 * target_s)}. "
+        "Fewer workers will do if refused callers try again at once, since each try was counted.",
         {f"{method.section}.workers": needed, method.key("max_queue_size"): bound},
     )
 
 
-CHECKS = (workers_silent, target_too_low, memory_ceiling, queue_dominates, overload)
+def _bursts_refused(method: MethodStatus, evidence: str, bound: int) -> Finding:
+    """The workers keep up on average, so it is the room for waiting that is short."""
+    fix = "Raise max_latency_ms or the callers' deadlines if they can wait, or else add a worker."
+    settings = {}
+    if (now := method.batching["max_queue_size"]) is not None and now < bound:
+        fix = f"Raise max_queue_size. Up to {bound} requests can wait and still be on time."
+        settings[method.key("max_queue_size")] = bound
+    title = "Bursts are refused, though the workers have time to spare"
+    return Finding("bursts_refused", "warning", method.name, title, evidence, fix, settings)
+
+
+CHECKS = (workers_silent, calls_fail, target_too_low, memory_ceiling, queue_dominates, overload)
