@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from corkserve.configuration import build, keys
+from corkserve.configuration.entries import flatten
 from corkserve.configuration.layers import Assignment, Layer, Layers
-from corkserve.configuration.placement import Scope
+from corkserve.configuration.placement import Scope, place_in_method
 from corkserve.configuration.precedence import pick_winners
 from corkserve.configuration.settings import BatchingSettings
 from corkserve.exceptions import ConfigurationError
@@ -22,6 +23,7 @@ def change_batching(
     scope, label = Scope("services", runner, method), f"{runner}.{method}"
     layers = Layers((), {})
     layers.read_for_method(scope, changes, _SOURCE)
+    _refuse_ignored_nulls(scope, changes)
     if not layers.assignments:
         raise ConfigurationError("Name a batching setting and its value, such as max_batch_size.")
     for each in layers.assignments:
@@ -37,6 +39,15 @@ def change_batching(
             raise ConfigurationError("A live change can choose only a built-in strategy.")
     winners = pick_winners([*_assignments(scope, current), *layers.assignments])
     return build.batching_settings(label, winners)
+
+
+def _refuse_ignored_nulls(scope: Scope, changes: Mapping[str, Any]) -> None:
+    """In a file, such a line is a blank to fill in. Here it is a wish, which would go unmet."""
+    for entry in flatten(changes, _SOURCE):
+        _, key = place_in_method(entry, scope, entry.path)
+        kind = scope.schema.kind(keys.without_alias(key))
+        if entry.value is None and kind and not kind.nullable:
+            raise ConfigurationError(f"{entry.key} cannot be unset. Give {kind.expected}.")
 
 
 def _assignments(scope: Scope, current: BatchingSettings) -> Iterator[Assignment]:

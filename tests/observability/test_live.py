@@ -82,6 +82,7 @@ def test_a_change_to_4_loses_nothing_and_restarts_nothing(server, gate):
     assert before["queued"] == 10  # The page answers while the model is blocked.
     answer = change(server, "held", max_batch_size="4").json()
     assert (answer["changed"], answer["workers_confirmed"]) == ({"max_batch_size": [32, 4]}, 1)
+    assert server.get("/v2/models/held/config").json()["max_batch_size"] == 4
     held.release()
     seen = []
     while len(seen) < 10:
@@ -122,6 +123,7 @@ def test_a_change_keeps_the_cost_model_and_outlives_a_crash_and_a_renewal(server
     ("method", "batching", "code", "text"),
     [
         ("held", {"max_batch_size": 0}, 400, "must be a whole number of at least 1"),
+        ("held", {"max_batch_size": None, "max_latency_ms": 5}, 400, "size cannot be unset"),
         ("held", {"max_batchsize": 2}, 400, "Did you mean"),
         ("held", {"max_batch_size": 2, "buckets": [8]}, 400, "max_batch_size"),
         ("held", {"strategy": "os:system"}, 400, "built-in"),
