@@ -1,14 +1,23 @@
-"""From `instance_group` to one device for each worker."""
+"""From `instance_group` to one device for each worker.
+
+The process that reads a repository may have no GPU, and plan for hosts that do. So a KIND_GPU group
+is taken at its word, and each worker checks for its own device.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
+from typing import TYPE_CHECKING
 
 from corkserve.adapters.triton.records import Backend, Device
-from corkserve.adapters.triton.schema import Message
 from corkserve.exceptions import ConfigurationError
 from corkserve.runners import hardware
+
+if TYPE_CHECKING:
+    from corkserve.adapters.triton.schema import Message
+
+_MOST_GPUS = 256
 
 
 def place(config: Message, backend: Backend) -> list[Device]:
@@ -32,21 +41,32 @@ def place(config: Message, backend: Backend) -> list[Device]:
     return devices
 
 
+def check_present(device: Device) -> None:
+    if device.kind == "GPU" and device.index >= (present := _visible_gpus()):
+        raise ConfigurationError(
+            f"The instance {device.name} needs GPU {device.index}, and this machine has {present}. "
+            "In its instance_group, use KIND_CPU, or KIND_AUTO for either."
+        )
+
+
 def _settle_kind(group: Message) -> None:
+    if not all(0 <= gpu < _MOST_GPUS for gpu in group.gpus):
+        raise ConfigurationError(
+            f"instance_group {group.name} lists the gpus {list(group.gpus)}. "
+            f"Use device numbers from 0 to {_MOST_GPUS - 1}."
+        )
     if group.kind in (group.KIND_CPU, group.KIND_MODEL):
         if group.gpus:
             raise ConfigurationError(f"instance_group {group.name} lists gpus, but is no KIND_GPU.")
         return
     present = range(_visible_gpus())
     has_gpus = bool(present) and all(gpu in present for gpu in group.gpus)
-    if group.kind == group.KIND_GPU and not has_gpus:
-        wanted = f"the GPUs {list(group.gpus)}" if group.gpus else "a GPU"
-        raise ConfigurationError(
-            f"instance_group {group.name} needs {wanted}, and this machine has {len(present)}. "
-            "Use KIND_CPU, or KIND_AUTO for either."
-        )
-    group.kind = group.KIND_GPU if has_gpus else group.KIND_CPU
-    group.gpus[:] = list(group.gpus or present) if has_gpus else []
+    if group.kind == group.KIND_GPU or has_gpus:
+        group.kind = group.KIND_GPU
+        group.gpus[:] = list(group.gpus or present or [0])
+    else:
+        group.kind = group.KIND_CPU
+        del group.gpus[:]
 
 
 def _visible_gpus() -> int:

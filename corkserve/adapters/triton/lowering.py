@@ -8,7 +8,9 @@ from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from corkserve.adapters.triton import requests
+import msgspec
+
+from corkserve.adapters.triton import instance_groups, requests
 from corkserve.adapters.triton.records import Config, ModelVersion, wire_datatype
 from corkserve.adapters.triton.repository import read_once
 from corkserve.framework.application import Application
@@ -55,12 +57,15 @@ def _runner(version: ModelVersion, name: str) -> RunnerDescription:
         route=f"/v2/models/{version.name}/infer",
     )
     workers = {"workers": len(version.devices)}
+    # All up to the highest, so that a worker's devices have the numbers that its config gives them.
+    gpus = max((each.index + 1 for each in version.devices if each.kind == "GPU"), default=0)
+    defaults = {"resources": {"gpu": list(range(gpus))}} if gpus else {}
     return RunnerDescription(
         name,
         functools.partial(_load, version),
         {_METHOD: method},
         config=workers if version.is_count_written else {},
-        defaults={} if version.is_count_written else workers,
+        defaults=defaults if version.is_count_written else defaults | workers,
         kind="runner",
         on_startup=[methodcaller("warm_up")],
         on_shutdown=[methodcaller("close")],
@@ -73,7 +78,11 @@ def _load(version: ModelVersion) -> Any:
 
     worker = current_worker()
     index = worker.index - 1 if worker else 0
-    return Instance(version, version.devices[index % len(version.devices)])
+    device = version.devices[index % len(version.devices)]
+    if worker and worker.deployment.is_on_ray:  # Ray shows a worker only the GPU that it was given.
+        device = msgspec.structs.replace(device, index=0)
+    instance_groups.check_present(device)
+    return Instance(version, device)
 
 
 def batching_of(version: ModelVersion) -> dict[str, Any]:

@@ -125,7 +125,7 @@ def test_what_is_not_supported_is_refused_by_name(one, config, name):
             "preserve_ordering: true }",
             "preserve_ordering",
         ),
-        (BATCHED + "instance_group { kind: KIND_GPU }", "needs a GPU"),
+        (BATCHED + "instance_group { kind: KIND_GPU gpus: -1 }", "device numbers from 0"),
         (BATCHED + "instance_group { kind: KIND_CPU gpus: 0 }", "lists gpus"),
         (BATCHED + "model_warmup { batch_size: 1 }", "'x' is missing"),
         (BATCHED + "version_policy { specific { versions: 3 } }", "selects none"),
@@ -202,6 +202,18 @@ def test_count_is_for_each_gpu(one, monkeypatch):
     groups = "instance_group [{ count: 2 }, { kind: KIND_CPU }, { kind: KIND_GPU gpus: 1 }]"
     places = [(device.kind, device.index) for device in one(BATCHED + groups).devices]
     assert places == [("GPU", 0), ("GPU", 1), ("GPU", 0), ("GPU", 1), ("CPU", 0), ("GPU", 1)]
+
+
+@pytest.mark.parametrize(("listed", "asked", "first"), [("", (0,), 0), ("gpus: 1", (0, 1), 1)])
+def test_a_host_with_no_gpu_can_plan_a_model_that_needs_one_but_not_load_it(
+    tmp_path, listed, asked, first
+):
+    config = BATCHED + f"instance_group {{ kind: KIND_GPU count: 2 {listed} }}"
+    application = load_application(write_model(tmp_path / "m", config))
+    settings = resolve(application.declared(), environ={}).settings.runners["m"]
+    assert (settings.workers, settings.resources.gpu) == (2, asked)
+    with pytest.raises(ConfigurationError, match=f"needs GPU {first}, and this machine has 0"):
+        application.entry.factory()
 
 
 @pytest.mark.parametrize("scheduler", ["", "dynamic_batching { preferred_batch_size: [2, 8] }"])
