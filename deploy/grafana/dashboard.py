@@ -184,6 +184,12 @@ def rows() -> dict[str, list[object]]:
         ],
         "Workers": [
             lines(
+                "Load",
+                "percentunit",
+                "What the traffic asks of each worker, in efficient batches. Above 100%, add more.",
+                {worker: f"sum by ({by_worker}) (corkserve_worker_load_ratio{{{SERVICE}}})"},
+            ),
+            lines(
                 "Utilisation",
                 "percentunit",
                 "Time in the model. Near 100% with small batches, there is still room.",

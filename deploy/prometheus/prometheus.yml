@@ -6,7 +6,7 @@ rule_files:
   - rules.yml
 
 scrape_configs:
-  # One target for each replica. Any of its API servers reports for all of its processes.
+  # One target for each replica and each runner server. Each reports for all of its processes.
   - job_name: corkserve
     # authorization: {credentials_file: /etc/prometheus/token}   # with api_server.auth_token
     static_configs:
