@@ -3,38 +3,33 @@
 import inspect
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
-import textwrap
 import typing
 
 import pytest
 
 import corkserve
 from corkserve.configuration.resolve import resolve
+from tests.support.manual import (
+    ALL_PAGES,
+    DOCS,
+    PAGES,
+    blocks,
+    names,
+    prose,
+    section,
+    shell_lines,
+    tables,
+)
 from tests.support.serving import ROOT, serve_source
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-
-
-def blocks(page, language):
-    """Each block's code, with the number of lines above it."""
-    text = page.read_text("utf-8")
-    return [
-        (text.count("\n", 0, found.start(2)), textwrap.dedent(found[2]))
-        for found in FENCE.finditer(text)
-        if found[1] == language
-    ]
 
 
 def pages_with(language):
     pages = [page for page in PAGES if blocks(page, language)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
-
-
-def prose(page):
-    return FENCE.sub("", page.read_text("utf-8"))
 
 
 @pages_with("python")
@@ -50,6 +45,16 @@ def test_python_runs_and_services_are_served(page, tmp_path):
         if code.startswith("# service.py\n"):
             with serve_source(code, tmp_path, env=env) as server:
                 assert server.get("/readyz").status_code == 200
+                send_curl_lines(page, server)
+
+
+def send_curl_lines(page, server):
+    """Those that need no file or variable of the reader's."""
+    for line in shell_lines(page) if shutil.which("curl") else ():
+        if line.startswith("curl ") and ":3000/" in line and not re.search("[@$]", line):
+            line = re.sub(r"\S+:3000(?=/)", server.url, line)
+            command = [*shlex.split(line, comments=True), "--fail", "--silent", "--noproxy", "*"]
+            assert subprocess.check_output(command, timeout=60), line
 
 
 @pages_with("yaml")
@@ -59,9 +64,7 @@ def test_yaml_loads_as_a_configuration_file(page, tmp_path):
         assert resolve([], environ={"BENTOML_CONFIG": str(tmp_path / page.name)}).values
 
 
-@pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "examples/README.md"], ids=lambda page: str(page.relative_to(ROOT))
-)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings_that_exist(page):
     broken = []
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub("`[^`\n]*`", "", prose(page))):
@@ -77,8 +80,21 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", prose(ROOT / "README.md"))
+    assert set(listed) == {page.name for page in DOCS.glob("*.md")}
+
+
+def test_the_architecture_names_only_files_that_exist_and_every_package():
+    named = [name for name in names(prose(DOCS / "architecture.md")) if name.endswith((".py", "/"))]
+    package = ROOT / "corkserve"
+    assert [name for name in named if not (package / name).exists()] == []
+    packages = {f"{path.parent.name}/" for path in package.glob("*/__init__.py")}
+    assert packages <= set(named)
+
+
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="needs typing.get_overloads")
 def test_the_manual_lists_exactly_the_arguments_of_api():
-    section = prose(ROOT / "docs/services.md").split("## `@api`")[1].split("\n## ")[0]
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)))
+    [(_, *rows)] = tables(section(DOCS / "services.md", "`@api`"))
+    listed = [name for row in rows for name in names(row[0])]
     assert set(listed) == set(inspect.signature(typing.get_overloads(corkserve.api)[-1]).parameters)

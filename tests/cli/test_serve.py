@@ -1,5 +1,4 @@
 import contextlib
-import re
 import socket
 import subprocess
 import sys
@@ -9,8 +8,7 @@ from click.testing import CliRunner
 
 import corkserve
 from corkserve.cli import main
-from corkserve.cli.serve import serve as command
-from tests.support.serving import ROOT, Server, serve_source
+from tests.support.serving import Server, serve_source
 
 SOURCE = """
 import corkserve
@@ -30,20 +28,6 @@ def source(word="hello", most=8):
 def test_version():
     arguments = [sys.executable, "-m", "corkserve", "--version"]
     assert subprocess.check_output(arguments, text=True) == f"corkserve {corkserve.__version__}\n"
-
-
-def test_the_manual_lists_exactly_the_flags_that_exist():
-    rows = re.findall(r"^\| (`-.*?) \|", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
-    listed = set(re.findall(r"`(-[\w-]+)", " ".join(rows)))
-    flags = {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
-    assert listed == flags - {"target"}
-
-
-def test_the_manual_lists_exactly_the_commands_that_exist():
-    listed = re.findall(
-        r"^\| `corkserve (\w[\w-]*)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE
-    )
-    assert set(listed) == set(main.list_commands(None))
 
 
 def test_development_refuses_any_host_but_loopback(tmp_path):

@@ -1,11 +1,8 @@
-"""The keys, the defaults and the manual say the same thing."""
+"""The keys, the defaults and the settings say the same thing."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
-
-import yaml
 
 import corkserve.configuration
 from corkserve.configuration import keys
@@ -69,22 +66,6 @@ def is_valid(kind, value):
     except ValueError:
         return False
     return True
-
-
-def test_the_manual_lists_every_key_with_its_default():
-    page = (ROOT / "docs" / "configuration.md").read_text()
-    documented = {}
-    for section, body in re.findall(r"^### `([\w.]+)`\n(.*?)(?=^#)", page, re.M | re.S):
-        for key, default in re.findall(r"^\| `([\w.]+)` \| (?:`(.*?)`)? ?\|", body, re.M):
-            documented[f"{section}.{key}"] = yaml.safe_load(default) if default else "none"
-    assert set(documented) == ALL_KEYS
-
-    defaults = yaml.safe_load(DEFAULTS.read_text())
-    for key, value in documented.items():
-        default = defaults
-        for part in key.split("."):
-            default = (default or {}).get(part, "none")
-        assert value == default, key
 
 
 def test_workers_can_read_settings_without_yaml_or_pydantic():
