@@ -13,8 +13,9 @@ test: lint
 	$(BIN)/python -m compileall -q corkserve
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Also the suites that need a peer, a browser or minutes of time.
+# Also the suites that need Ray, Kubernetes, a peer, a browser or minutes of time.
 test-full: test
+	$(BIN)/pip install -q -e ".[ray]"
 	$(BIN)/pytest -q -m full
 
 lint: $(READY)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
+from corkserve.configuration.environment import HOME_VARIABLES
 from corkserve.exceptions import CorkserveException
 from corkserve.framework import entries
 from corkserve.observability.logs import configure_logging, log
@@ -64,7 +65,7 @@ def flags_of(given: dict[str, Any]) -> dict[str, tuple[Any, str]]:
 def run_server(
     target: entries.Target, flags: entries.Flags, part: entries.Part, reload: bool = False
 ) -> None:
-    for home in ("CORKSERVE_HOME", "BENTOML_HOME"):  # Workers run in the target's folder.
+    for home in HOME_VARIABLES:  # Workers run in the target's folder.
         if path := os.environ.get(home, "").strip():
             os.environ[home] = os.path.abspath(os.path.expanduser(path))
     configure_logging("corkserve")

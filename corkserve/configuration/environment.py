@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 SERVER_FOLDER_VARIABLE = "_CORKSERVE_SERVER_FOLDER"
+PIN_PREFIX = "latest-"  # Of the links in that folder which say what a model's `latest` is.
+HOME_VARIABLES = ("CORKSERVE_HOME", "BENTOML_HOME")
 
 
 def variable_name(name: str, environ: Mapping[str, str] = os.environ) -> str | None:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from corkserve.runners.link.address import Address
     from corkserve.runners.processes.child import Control
+    from corkserve.runners.ray.plan import RayPlan
 
 Flags = Mapping[str, tuple[Any, str]]  # By key under `api_server`: a value, and its flag.
 
@@ -50,6 +51,12 @@ def serve_http(target: Target, deployment: bytes, index: int, control: Control) 
     keep_freed_memory()
     application = load_target(*target)
     run_api_server(application, index, pickle.loads(deployment), control)
+
+
+def drive_ray(plan: RayPlan, _index: int, control: Control) -> None:
+    from corkserve.runners.ray.driver import run_driver
+
+    run_driver(plan, control)
 
 
 def serve_runner(

@@ -13,26 +13,23 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from corkserve.configuration.environment import SERVER_FOLDER_VARIABLE
-from corkserve.exceptions import ConfigurationError
 from corkserve.framework import startup_report
 from corkserve.framework.application import Application
 from corkserve.framework.entries import Flags, Part, Target, serve_http, serve_runner
 from corkserve.framework.layout import Layout, lay_out
+from corkserve.framework.ray_planning import plan_driver
 from corkserve.framework.targets import load_target, locate
 from corkserve.observability.logs import FORMAT_VARIABLE
 from corkserve.observability.meters import identity_labels
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.description import RunnerDescription
-from corkserve.runners.placement import Environment, one_workers_share
+from corkserve.runners.placement import Environment
 from corkserve.runners.processes.child import Control
 from corkserve.runners.processes.plan import (
     USER_METRICS_FOLDER,
     USER_METRICS_VARIABLE,
-    CrewPlan,
-    Entry,
     Plan,
     ProcessPlan,
-    RayPlan,
 )
 
 
@@ -74,9 +71,7 @@ def report_plan(target: Target, flags: Flags, part: Part, folder: Path, control:
     if part.ray_address is None:
         plan.processes.extend(_workers(target, layout, env))
     else:
-        crews = _crews(target, application, layout, env)
-        ray = RayPlan(part.ray_address, locate(*target).folder, crews)
-        plan = dataclasses.replace(plan, ray=ray)
+        plan.processes.append(plan_driver(part.ray_address, target, application, layout, env))
     is_over = threading.Event()
     control.ready(is_over.set, plan)
     is_over.wait()
@@ -96,48 +91,9 @@ def _api_servers(
 def _workers(target: Target, layout: Layout, env: Environment) -> Iterable[ProcessPlan]:
     deployment = layout.deployment
     for rank, (name, environments) in enumerate(layout.environments.items(), start=1):
-        entry = _worker_entry(target, name, deployment)
+        entry = functools.partial(serve_runner, target, pickle.dumps(deployment), name)
         labels = identity_labels(deployment.service_name, name)
         places = zip(environments, deployment.sockets[name], strict=True)
         for index, (own_env, path) in enumerate(places, start=1):
             plan = ProcessPlan.numbered(name, index, entry, own_env | env, labels)
             yield dataclasses.replace(plan, is_worker=True, socket_path=path, stop_rank=rank)
-
-
-def _crews(
-    target: Target, application: Application, layout: Layout, env: Environment
-) -> list[CrewPlan]:
-    deployment, crews = layout.deployment, []
-    _, module, attribute, is_adapter = locate(*target)
-    # Ray copies the target's folder to each node, and starts the worker in it.
-    shipped = Target("." if is_adapter else f"{module}:{attribute}", Path())
-    env = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")} | env
-    for rank, (name, environments) in enumerate(layout.environments.items(), start=1):
-        settings, workers = deployment.settings.runners[name], deployment.workers[name]
-        fewest = settings.min_workers or min(workers, settings.max_workers or workers)
-        most = settings.max_workers or max(workers, fewest)
-        if fewest < most and not settings.metrics.enabled:
-            raise ConfigurationError(
-                f"The workers of {name} cannot follow its load, since its metrics.enabled is "
-                "false. Turn that on, or drop min_workers and max_workers."
-            )
-        declared = {key: os.environ[key] for key in application.wanted(name) if key in os.environ}
-        crews.append(
-            CrewPlan(
-                name,
-                _worker_entry(shipped, name, deployment),
-                environments[0] | declared | env,
-                identity_labels(deployment.service_name, name),
-                rank,
-                one_workers_share(settings.resources, workers),
-                workers=min(max(workers, fewest), most),
-                fewest=fewest,
-                most=most,
-                scale_down_delay_s=settings.scale_down_delay_s,
-            )
-        )
-    return crews
-
-
-def _worker_entry(target: Target, name: str, deployment: Deployment) -> Entry:
-    return functools.partial(serve_runner, target, pickle.dumps(deployment), name)

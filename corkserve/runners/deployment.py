@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from corkserve.runners.link.address import Address
     from corkserve.runners.link.credentials import Credentials
 
+METRICS_FOLDER = "metrics"
 _NOT_POLICY = {"enabled", "retry_on_crash"}
 
 
@@ -38,7 +39,7 @@ class Deployment:
 
     @property
     def metrics_folder(self) -> Path:
-        return self.folder / "metrics"
+        return self.folder / METRICS_FOLDER
 
     def reaches(self, runner_name: str) -> bool:
         """False for a runner that only a runner server calls, and whose address only that has."""

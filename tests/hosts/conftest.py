@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import hosts
 from tests.support.gate import Gate
 from tests.support.serving import serve, wait_until
 
@@ -49,6 +50,12 @@ class Servers:
         self.gate.release_all()
         for server in self._started:
             print(server.log)  # pytest shows it if the test has failed.
+
+
+@pytest.fixture
+def network():
+    with hosts.network() as made:
+        yield made
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Services whose answers say who gave them."""
 
+import asyncio
 import os
 import socket
 import time
@@ -7,10 +8,12 @@ from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
+from prometheus_client import Counter
 
 import corkserve
 
 NAME = os.environ.get("SERVER_NAME") or socket.gethostname()
+ROWS_SEEN = Counter("rows_seen", "Rows that the model was given")
 
 
 def obey(row):
@@ -40,6 +43,7 @@ class Model:
 
     @corkserve.api(batchable=True, max_batch_size=8)
     def run(self, rows: list[str]) -> list[str]:
+        ROWS_SEEN.inc(len(rows))
         for row in rows:
             obey(row)
         time.sleep(0.01)  # A simulated model, slow enough that callers are spread over workers.
@@ -48,6 +52,12 @@ class Model:
     @corkserve.api
     def once(self, row: str) -> int:
         obey(row)
+        return corkserve.server_context.worker_index
+
+    @corkserve.api
+    async def wait(self, row: str) -> int:
+        """Takes no slot, and so is no load."""
+        await asyncio.to_thread(obey, row)
         return corkserve.server_context.worker_index
 
     @corkserve.api(batchable=True)

@@ -44,7 +44,8 @@ def check_every_kind_of_call(api):
 
 
 def test_one_port_leads_to_every_worker_and_to_the_runners_own_pages(servers):
-    runner = servers.runner("a", config="runners.workers=2 api_server.admin_token=admin")
+    config = "runners.workers=2 api_server.admin_token=admin"
+    runner = servers.runner("a", config=config, target="service:Model")
     api = servers.api(runner.address, config="api_server.admin_token=admin")
     wait_for_workers(api, 2)
     check_every_kind_of_call(api)

@@ -5,18 +5,11 @@ import sys
 import pytest
 
 from tests.support.callers import Callers
-from tests.support.hosts import network as new_network
 from tests.support.serving import wait_until
 from tests.support.tls import certificate
 
 IMPATIENT = "runners.heartbeat_timeout_s=2"
 PORT = "--port=3001"
-
-
-@pytest.fixture
-def network():
-    with new_network() as made:
-        yield made
 
 
 def test_deadlines_hold_between_clocks_that_are_days_apart(network, servers):

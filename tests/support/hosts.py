@@ -33,7 +33,7 @@ def _unshare(clock_ahead_s):
 def _why_not():
     if missing := [name for name in ("ip", "unshare", "nsenter") if not shutil.which(name)]:
         return f"needs {', '.join(missing)}, from iproute2 and util-linux"
-    links = "ip link add a type veth peer name b && ip link add c type bridge"
+    links = "ip link add one type veth peer name two && ip link add three type bridge"
     trial = subprocess.run([*_unshare(1), "sh", "-c", links], capture_output=True, text=True)
     return trial.returncode and f"cannot make network namespaces: {trial.stderr.strip()}"
 
@@ -41,6 +41,7 @@ def _why_not():
 class Host:
     def __init__(self, network, number):
         self.name, self.ip, self._port = f"host{number}", f"{_SUBNET}.{number}", f"port{number}"
+        self.is_lost = False
         self._holder = subprocess.Popen(
             [*_unshare(number * _DAY_S), "sh", "-c", _INIT],
             stdin=subprocess.PIPE,
@@ -74,13 +75,21 @@ class Host:
     def temporary_files(self):
         return os.listdir(f"/proc/{self._init.pid}/root{self.env['TMPDIR']}")
 
-    def processes(self):
+    def running(self):
         own = os.readlink(f"/proc/{self._init.pid}/ns/pid")
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 if os.readlink(f"/proc/{process.pid}/ns/pid") == own:
-                    found.append(process.cmdline())
+                    found.append(process)
+        return found
+
+    def processes(self):
+        """Their command lines."""
+        found = []
+        for process in self.running():
+            with contextlib.suppress(psutil.Error):
+                found.append(process.cmdline())
         return found
 
     def cut_off(self):
@@ -94,10 +103,12 @@ class Host:
         """As in a power cut: no process gets to close a connection."""
         self.cut_off()
         self.close()
+        self.is_lost = True
 
     def close(self):
-        self._holder.kill()
-        self._holder.communicate()
+        if not self.is_lost:
+            self._holder.kill()
+            self._holder.communicate()
 
 
 class Network:

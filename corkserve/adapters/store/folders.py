@@ -19,7 +19,7 @@ from pathlib import Path
 
 from corkserve.adapters.store.manifest import MANIFEST
 from corkserve.adapters.store.tags import Tag, is_valid_name, new_version
-from corkserve.configuration.environment import variable
+from corkserve.configuration.environment import HOME_VARIABLES, variable
 from corkserve.exceptions import CorkserveException
 
 _STAGING = ".staging"
@@ -33,7 +33,7 @@ def own_root() -> Path:
 
 def all_roots() -> list[Path]:
     """corkserve's store, and then BentoML's."""
-    homes = (os.environ.get(name, "").strip() for name in ("CORKSERVE_HOME", "BENTOML_HOME"))
+    homes = (os.environ.get(name, "").strip() for name in HOME_VARIABLES)
     theirs = [_home(home) / "models" for home in [*filter(None, homes)] or ["~/bentoml"]]
     return [own_root(), *dict.fromkeys(theirs)]
 

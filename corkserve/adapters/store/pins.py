@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from corkserve.configuration.environment import server_folder
+from corkserve.configuration.environment import PIN_PREFIX, server_folder
 
 
 def pinned_version(name: str, find_latest: Callable[[], str]) -> str:
@@ -42,4 +42,4 @@ def is_serving() -> bool:
 
 def _pin(name: str) -> Path | None:
     folder = server_folder()
-    return None if folder is None else folder / f"latest-{name}"
+    return None if folder is None else folder / f"{PIN_PREFIX}{name}"

@@ -151,7 +151,8 @@ class RemoteWorkers:
     def _report(self, where: Address | _Server, text: str, is_fault: bool = False) -> None:
         """Once, and not for each try. A server that comes or goes beside others is no alarm."""
         if is_fault or not self.problem:
-            self.problem = f" Its runner server cannot be linked to: {text}."
+            what = "worker on Ray" if self._deployment.is_on_ray else "runner server"
+            self.problem = f" Its {what} cannot be linked to: {text}."
         if self._last_said.get(where) != text:
             self._last_said[where] = text
             has_others = any(map(self._links.is_up, self._places()))

@@ -22,6 +22,7 @@ from corkserve.observability.logs import configure_logging
 from corkserve.runners.files import Scratch
 
 READY, FAILED = "ready", "failed"
+STOP, RENEW = b".", b"r"
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 64 * 1024 * 1024
@@ -33,8 +34,9 @@ class Control:
         self._line = line
         self._listener_fd = listener_fd
         self.run_folder = run_folder
-        # Called, on another thread, when it is time to stop.
+        # Both are called on another thread.
         self.on_stop: Callable[[], object] = lambda: os._exit(0)
+        self.on_renew: Callable[[], object] = lambda: None
 
     def listener(self) -> socket.socket:
         """The socket that the supervisor bound for this process."""
@@ -57,9 +59,9 @@ class Control:
 
     def watch(self) -> None:
         with contextlib.suppress(ConnectionError):
-            while self._line.recv(1):
+            while order := self._line.recv(1):
                 with contextlib.suppress(RuntimeError):  # Its event loop has closed already.
-                    self.on_stop()
+                    (self.on_stop if order == STOP else self.on_renew)()
         clear_away(self.run_folder)  # The supervisor was killed, so nobody else will.
         os.killpg(0, signal.SIGKILL)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from corkserve.exceptions import CorkserveException
-from corkserve.runners.processes.child import READY, files_path, pulse_path
+from corkserve.runners.processes.child import READY, RENEW, STOP, files_path, pulse_path
 from corkserve.runners.processes.plan import USER_METRICS_VARIABLE, ProcessPlan
 
 _BOOT = "from corkserve.runners.processes.child import main; main()"
@@ -40,6 +40,9 @@ class Process(Protocol):
 
     def stop(self) -> None:
         """Ask it to finish its work and end."""
+
+    def renew_workers(self) -> None:
+        """Ask it to replace the workers that it leads."""
 
     def kill(self) -> None:
         """End it now, with everything that it started."""
@@ -117,7 +120,11 @@ class LocalProcess:
             self.kill()
         elif not (self._end.done() or self._is_stopping):
             self._is_stopping = True
-            self._writer.write(b".")
+            self._writer.write(STOP)
+
+    def renew_workers(self) -> None:
+        if not self._end.done():
+            self._writer.write(RENEW)
 
     def kill(self) -> None:
         if not self._end.done():

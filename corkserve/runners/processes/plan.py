@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from corkserve.configuration.settings import ResourceSettings
     from corkserve.runners.processes.child import Control
 
 Entry = Callable[[int, "Control"], None]  # Runs the process of that number. It can be pickled.
@@ -27,6 +26,7 @@ class ProcessPlan:
     entry: bytes
     env: dict[str, str] = field(default_factory=dict)
     is_worker: bool = False
+    leads_workers: bool = False  # It has them elsewhere, renews them itself, and needs no socket.
     socket_path: str | None = None  # Where a worker on the supervisor's host listens.
     stop_rank: int = 0  # Lower ranks stop first: callers before what they call.
     labels: dict[str, str] = field(default_factory=dict)  # Of its restart counter.
@@ -37,29 +37,6 @@ class ProcessPlan:
     ) -> ProcessPlan:
         pickled = pickle.dumps(functools.partial(entry, index))
         return cls(f"{name}:{index}", pickled, env, labels={**labels, "worker_index": str(index)})
-
-
-@dataclass(frozen=True)
-class CrewPlan:
-    """One runner's workers on Ray, which are all alike."""
-
-    name: str
-    entry: Entry
-    env: dict[str, str]
-    labels: dict[str, str]
-    stop_rank: int
-    resources: ResourceSettings  # Of each.
-    workers: int  # At the start.
-    fewest: int
-    most: int
-    scale_down_delay_s: float
-
-
-@dataclass(frozen=True)
-class RayPlan:
-    address: str
-    working_dir: Path
-    crews: list[CrewPlan]
 
 
 @dataclass(frozen=True)
@@ -74,4 +51,3 @@ class Plan:
     summary: list[str]  # Printed under the URL once all is ready.
     log_format: str
     keeps_planner: bool  # Deployment hooks may have started things that have to live on.
-    ray: RayPlan | None = None

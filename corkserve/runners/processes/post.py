@@ -10,6 +10,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from corkserve.observability.ledger import Ledger
 from corkserve.observability.logs import log
 from corkserve.runners.processes import crash_loops
 from corkserve.runners.processes.launcher import Process, StartFailure
@@ -42,6 +43,10 @@ class Post:
         self._turn = asyncio.Lock()
         self._keeper: asyncio.Task[None] | None = None
 
+    @property
+    def is_filled(self) -> bool:
+        return self._serving is not None
+
     async def fill(self) -> object:
         """Start a process, and return what it reports once it is ready. Raises `StartFailure`."""
         try:
@@ -60,7 +65,7 @@ class Post:
         return report
 
     def keep(self) -> None:
-        """From now until `stop`, replace the process whenever it dies or hangs."""
+        """From now until `stop`, start a process whenever there is none, or it hangs."""
         self._keeper = asyncio.create_task(self._replace_the_dead())
 
     async def renew(self, grace_s: float) -> bool:
@@ -77,6 +82,10 @@ class Post:
             await self._stop(old, grace_s + HOOKS_S)
         return True
 
+    def pass_renewal_on(self) -> None:
+        if self._serving is not None:
+            self._serving.renew_workers()
+
     async def stop(self, timeout_s: float) -> None:
         if self._keeper is not None:
             self._keeper.cancel()
@@ -91,6 +100,8 @@ class Post:
 
     async def _replace_the_dead(self) -> None:
         deaths = 0
+        if self._serving is None:
+            await self._refill(_LONGEST_DELAY_AFTER_CRASH_S, deaths)
         while (process := self._serving) is not None:
             how = await self._watch(process, lambda: process is self._serving)
             if process is not self._serving:  # `renew` has put another in its place.
@@ -147,6 +158,16 @@ class Post:
             log.warning("%s outlasted timeout_graceful_shutdown, and is killed.", self.plan.name)
             process.kill()
             await self._watch(process)
+
+
+def restart_counter(ledger: Ledger, plan: ProcessPlan) -> Callable[[], None]:
+    name, text = "corkserve_worker_restarts_total", "Processes started in place of one that died"
+    cells = ledger.series(name, "counter", text, plan.labels)
+
+    def count() -> None:
+        cells[0] += 1
+
+    return count
 
 
 async def _within(timeout_s: float, work: Awaitable[object]) -> bool:

@@ -24,7 +24,7 @@ from corkserve.runners.processes import sockets
 from corkserve.runners.processes.child import Control
 from corkserve.runners.processes.launcher import LocalProcess
 from corkserve.runners.processes.plan import Plan, ProcessPlan
-from corkserve.runners.processes.post import HOOKS_S, Post
+from corkserve.runners.processes.post import HOOKS_S, Post, restart_counter
 
 _LAST = 1 << 30
 
@@ -73,10 +73,11 @@ class Supervisor:
         ledger = stack.enter_context(contextlib.closing(Ledger(plan.metrics_folder)))
         posts = []
         for each in plan.processes:
-            path = each.socket_path
-            listener = stack.enter_context(sockets.listen_unix(path)) if path else http
+            listener = None if each.leads_workers else http
+            if each.socket_path is not None:
+                listener = stack.enter_context(sockets.listen_unix(each.socket_path))
             launch = functools.partial(LocalProcess.start, each, listener, folder)
-            posts.append(Post(each, launch, _restart_counter(ledger, each)))
+            posts.append(Post(each, launch, restart_counter(ledger, each)))
         self._posts += posts
         await _all(_fill_and_keep(post) for post in posts)
         log.info("\n  ".join([f"Serving on {sockets.url_of(http, plan.scheme)}", *plan.summary]))
@@ -92,10 +93,14 @@ class Supervisor:
         return plan
 
     async def _renew_on_request(self, posts: list[Post]) -> None:
-        workers = [post for post in posts if post.plan.socket_path is not None]
+        workers = [post for post in posts if post.plan.is_worker]
+        leader = next((post for post in posts if post.plan.leads_workers), None)
         while await self._wants_renewal.wait():
             self._wants_renewal.clear()
             log.info("Replacing the workers, one at a time.")
+            if leader is not None:
+                leader.pass_renewal_on()
+                continue
             for post in sorted(workers, key=lambda post: -post.plan.stop_rank):
                 if not await post.renew(self._grace_s):
                     break
@@ -117,16 +122,6 @@ async def _fill_and_keep(post: Post) -> None:
     """Kept from the moment it is ready: the others may need it in order to start, or to drain."""
     await post.fill()
     post.keep()
-
-
-def _restart_counter(ledger: Ledger, plan: ProcessPlan) -> Callable[[], None]:
-    name, text = "corkserve_worker_restarts_total", "Processes started in place of one that died"
-    cells = ledger.series(name, "counter", text, plan.labels)
-
-    def count() -> None:
-        cells[0] += 1
-
-    return count
 
 
 async def _all(works: Iterable[Coroutine[Any, Any, Any]]) -> None:

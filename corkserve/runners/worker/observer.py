@@ -65,6 +65,7 @@ class Observer:
             batches.releases[batch.reason][0] += 1
         if has_failed:
             meter.failed_calls[0] += 1
+            self._history.add_failure(now_s)
             self.show_model()
             return
 
@@ -100,7 +101,7 @@ class Observer:
                 *(lengths, late, self._refused),
             )
         )
-        self._refused = 0
+        self._refused = self._history.failed_in_a_row = 0
 
     def refused(self, refusal: Refusal) -> None:
         self.meter.refusals[refusal.reason][0] += 1

@@ -1,0 +1,80 @@
+"""The planner's part for `--ray`: one driver process, which is told of every runner's workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import pickle
+from pathlib import Path
+
+from corkserve.configuration.environment import HOME_VARIABLES
+from corkserve.exceptions import ConfigurationError
+from corkserve.framework.application import Application
+from corkserve.framework.entries import Target, drive_ray, serve_runner
+from corkserve.framework.layout import Layout
+from corkserve.framework.targets import locate
+from corkserve.observability.meters import identity_labels
+from corkserve.runners.deployment import Deployment
+from corkserve.runners.placement import Environment, one_workers_share
+from corkserve.runners.processes.plan import ProcessPlan
+from corkserve.runners.ray.plan import CrewPlan, RayPlan
+
+_RAY_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Workers' lines name their process themselves, and may be JSON.
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would take SIGTERM for a crash.
+}
+
+
+def plan_driver(
+    address: str, target: Target, application: Application, layout: Layout, env: Environment
+) -> ProcessPlan:
+    deployment = layout.deployment
+    folder, module, attribute, is_adapter = locate(*target)
+    # Ray copies the target's folder to each node, and starts the worker in it.
+    shipped = Target("." if is_adapter else f"{module}:{attribute}", Path())
+    shared, crews = _passed_on(folder) | env, []
+    for name, environments in layout.environments.items():
+        declared = {key: os.environ[key] for key in application.wanted(name) if key in os.environ}
+        crews.append(_crew(shipped, name, deployment, environments[0] | declared | shared))
+    ray = RayPlan(address, folder, deployment.settings.server.graceful_shutdown_s, crews)
+    own = {name: value for name, value in _RAY_DEFAULTS.items() if name not in os.environ}
+    labels = identity_labels(deployment.service_name, "ray")
+    plan = ProcessPlan.numbered("ray", 1, functools.partial(drive_ray, ray), own | env, labels)
+    return dataclasses.replace(plan, leads_workers=True, stop_rank=1)
+
+
+def _crew(target: Target, name: str, deployment: Deployment, env: Environment) -> CrewPlan:
+    settings, workers = deployment.settings.runners[name], deployment.workers[name]
+    fewest = settings.min_workers or min(workers, settings.max_workers or workers)
+    most = settings.max_workers or max(workers, fewest)
+    if fewest < most and not settings.metrics.enabled:
+        raise ConfigurationError(
+            f"The workers of {name} cannot follow its load, since its metrics.enabled is false. "
+            "Turn that on, or drop min_workers and max_workers."
+        )
+    return CrewPlan(
+        name,
+        functools.partial(serve_runner, target, pickle.dumps(deployment), name),
+        env,
+        identity_labels(deployment.service_name, name),
+        one_workers_share(settings.resources, workers),
+        workers=min(max(workers, fewest), most),
+        fewest=fewest,
+        most=most,
+        scale_down_delay_s=settings.scale_down_delay_s,
+    )
+
+
+def _passed_on(shipped_folder: Path) -> Environment:
+    """Of this host's variables, those that workers read. The rest are each node's own."""
+    env = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+    for name in HOME_VARIABLES:
+        if written := os.environ.get(name, "").strip():
+            home = Path(written).resolve()
+            is_shipped = home.is_relative_to(shipped_folder)
+            env[name] = str(home.relative_to(shipped_folder)) if is_shipped else written
+    return env

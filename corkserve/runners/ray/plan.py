@@ -1,0 +1,32 @@
+"""What the driver is to run. Plain data, so that the planner need not import Ray."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from corkserve.configuration.settings import ResourceSettings
+from corkserve.runners.processes.plan import Entry
+
+
+@dataclass(frozen=True)
+class CrewPlan:
+    """One runner's workers, which are all alike."""
+
+    name: str
+    entry: Entry
+    env: dict[str, str]
+    labels: dict[str, str]
+    resources: ResourceSettings  # Of each.
+    workers: int  # At the start.
+    fewest: int
+    most: int
+    scale_down_delay_s: float
+
+
+@dataclass(frozen=True)
+class RayPlan:
+    address: str
+    working_dir: Path
+    grace_s: float
+    crews: list[CrewPlan]  # Callers first.
