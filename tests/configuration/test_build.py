@@ -168,3 +168,10 @@ def test_the_password_is_never_shown(load, error):
     assert "0451" not in repr(resolved) and "hunter2" not in repr(resolved)
     assert "hunter2" not in error("api_server.ssl.keyfile_password: [hunter2]")
     assert "hunter2" not in error('api_server.ssl.keyfile_password: "hunter2')
+
+
+def test_more_workers_at_least_than_at_most(error):
+    text = error("runners.min_workers: 3\nrunners.max_workers: 2")
+    assert text.startswith(
+        "c.yaml:1: min_workers of Embedder is 3, but max_workers is 2 (c.yaml:2)"
+    )

@@ -19,6 +19,10 @@ import pytest
         ("api_server.max_request_size", "1.5 GB", 1_500_000_000),
         ("api_server.logging.access.skip_paths", "/a", ["/a"]),
         ("api_server.http.cors.access_control_allow_methods", "GET, POST", ["GET", "POST"]),
+        ("runners.resources.memory", "500Mi", 500 * 2**20),
+        ("runners.resources.memory", "1.5G", 1_500_000_000),
+        ("runners.resources.memory", '"2"', 2 * 2**30),
+        ("runners.resources.memory", "2000000", 2_000_000),
         ("api_server.ssl.keyfile", "~/k", str(Path.home() / "k")),
     ],
 )
