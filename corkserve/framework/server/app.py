@@ -27,7 +27,7 @@ from corkserve.framework.server.telemetry import Telemetry
 from corkserve.framework.server.tokens import Tokens
 from corkserve.framework.server.tunnel import Destination, Tunnel
 from corkserve.observability.meters import CLIENT_LEFT
-from corkserve.runners.deployment import Deployment
+from corkserve.runners.deployment import Deployment, is_merged
 from corkserve.runners.pool.pool import WorkerPool
 
 if TYPE_CHECKING:
@@ -131,16 +131,24 @@ class ApiServer:
 
     def _inference_app(self, route: Route, runner_name: str, label: str) -> InferenceApp:
         runner = self._application.runner(runner_name)
+        pool, method = self.pools[runner.name], runner.methods[route.method]
+
+        def target_s() -> float:
+            if not is_merged(method, pool.settings):
+                return self.traffic.timeout_s
+            target_ms = pool.settings.methods[method.name].max_latency_ms
+            return min(target_ms / 1000, self.traffic.timeout_s)
+
         endpoint = Endpoint(
             f"{runner.name}.{route.method}",
             route.path,
             route.make_codec(),
-            self.pools[runner.name].methods[route.method],
+            pool.methods[route.method],
             self.traffic,
             self._accounting.meter(label, expected_statuses=(200, 500)),
+            target_s,
         )
-        is_stream = runner.methods[route.method].is_stream
-        return InferenceApp(endpoint, is_stream, route.wants_request, self.budget)
+        return InferenceApp(endpoint, method.is_stream, route.wants_request, self.budget)
 
     def _with_middleware(self, app: ASGIApp) -> ASGIApp:
         for wrap, options in reversed(self._application.middleware):

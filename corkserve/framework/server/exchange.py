@@ -9,12 +9,14 @@ import asyncio
 import math
 import random
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import CorkserveException, InvalidArgument
 from corkserve.framework.codecs.base import Body, Codec, Headers, Response, ResultEncoder
 from corkserve.framework.server.access_log import AccessLog
+from corkserve.framework.server.backlog import Backlog
 from corkserve.framework.server.telemetry import Sampler, Telemetry, Watch
 from corkserve.observability.logs import log
 from corkserve.observability.meters import CLIENT_LEFT, RequestMeter
@@ -79,6 +81,7 @@ class Endpoint:
         method: MethodClient,
         traffic: Traffic,
         meter: RequestMeter | None,
+        target_s: Callable[[], float],
     ) -> None:
         self.name = name
         self.path = path
@@ -88,6 +91,7 @@ class Endpoint:
         self.method = method
         self.traffic = traffic
         self.meter = meter
+        self.backlog = Backlog(name, target_s)
         self.sampler = Sampler(traffic.telemetry, path)
         access_log = traffic.access_log
         self.access_log = access_log if access_log and access_log.covers(path) else None
@@ -114,19 +118,23 @@ class Exchange(Call):
         if endpoint.meter is not None:
             endpoint.meter.in_progress[0] += 1
 
-    def start(self, body: Body) -> None:
+    def start(self, body: Body, has_waited: bool = False) -> None:
+        """The backlog calls this again, with `has_waited`, for a request that it took."""
         endpoint, headers = self.endpoint, self.headers
-        is_special = not _SPECIAL_HEADERS.isdisjoint(headers)
-        sampler = endpoint.sampler
-        sampler.due_in -= 1
-        if sampler.due_in <= 0 or (is_special and not _WATCH_HEADERS.isdisjoint(headers)):
-            self.watch = sampler.watch(headers, self.arrived_s)
-            self.follow = self.watch.follow
         try:
-            if endpoint.traffic.in_flight > endpoint.traffic.max_in_flight:
-                raise too_many_in_flight()
-            if is_special:
-                self._read_urgency()
+            if not has_waited:
+                is_special = not _SPECIAL_HEADERS.isdisjoint(headers)
+                sampler, backlog = endpoint.sampler, endpoint.backlog
+                sampler.due_in -= 1
+                if sampler.due_in <= 0 or (is_special and not _WATCH_HEADERS.isdisjoint(headers)):
+                    self.watch = sampler.watch(headers, self.arrived_s)
+                    self.follow = self.watch.follow
+                if endpoint.traffic.in_flight > endpoint.traffic.max_in_flight:
+                    raise too_many_in_flight()
+                if is_special:
+                    self._read_urgency()
+                if self.arrived_s > backlog.open_until_s and backlog.takes(self, body):
+                    return
             if not endpoint.reads_calls:
                 arguments = endpoint.codec.decode(body, headers)
             else:

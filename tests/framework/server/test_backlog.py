@@ -1,0 +1,156 @@
+"""Requests that come faster than they can be decoded: on a virtual clock, then on a server."""
+
+import asyncio
+import http.client
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from corkserve.framework.server import backlog
+from corkserve.runners.pool.call import Call
+from tests.support.serving import serve_source
+
+TARGET_S, DECODE_S = 1.0, 1 / 64
+
+
+class Route:
+    """A backlog, and requests whose decoding moves its clock on."""
+
+    def __init__(self):
+        self.now_s = 1.0
+        self.backlog = backlog.Backlog("A.b", lambda: TARGET_S)
+        self.decoded, self.refused = [], []
+
+    def send(self, count, priority=0):
+        return [Request(self, priority) for _ in range(count)]
+
+    async def work_off(self):
+        for _ in range(100):
+            await asyncio.sleep(0)
+
+
+class Request(Call):
+    def __init__(self, route, priority):
+        super().__init__(route.now_s, priority=priority)
+        self.route = route
+        if self.arrived_s <= route.backlog.open_until_s or not route.backlog.takes(self, b""):
+            self.start(b"")
+
+    def start(self, body, has_waited=False):
+        self.waited_s = self.route.now_s - self.arrived_s
+        self.route.now_s += DECODE_S
+        self.route.decoded.append(self)
+
+    def on_error(self, error):
+        self.route.refused.append(self)
+
+
+@pytest.fixture
+def route(monkeypatch):
+    route = Route()
+    monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: route.now_s))
+    return route
+
+
+def test_a_burst_within_the_target_is_worked_off_in_order_over_many_turns(route):
+    async def run():
+        sent = route.send(50)
+        await asyncio.sleep(0)
+        assert len(route.decoded) < 10
+        sent += route.send(10)
+        await route.work_off()
+        assert (route.decoded, route.refused) == (sent, [])
+
+    asyncio.run(run())
+
+
+def test_the_urgent_go_first_and_those_who_left_are_never_decoded(route):
+    async def run():
+        *others, leaver = route.send(10)
+        (urgent,) = route.send(1, priority=1)
+        assert urgent.waited_s == 0
+        leaver.cancel()
+        await route.work_off()
+        assert set(route.decoded) == {*others, urgent}
+
+    asyncio.run(run())
+
+
+def test_callers_who_keep_it_busy_but_wait_under_half_the_target_are_never_refused(route):
+    async def run():
+        route.send(30)
+        while route.now_s < 20 * TARGET_S:
+            before = len(route.decoded)
+            await asyncio.sleep(0)
+            route.send(len(route.decoded) - before)
+        assert not route.refused and route.decoded[-1].waited_s > 0.3 * TARGET_S
+
+    asyncio.run(run())
+
+
+def test_overload_is_refused_so_that_waits_stay_short_and_it_leaves_no_trace(route):
+    async def run():
+        sent = []
+        while route.now_s < 5 * TARGET_S:
+            sent += route.send(6)  # Three times what a turn decodes.
+            await asyncio.sleep(0)
+        assert max(each.waited_s for each in route.decoded[-100:]) < 0.3 * TARGET_S
+        await route.work_off()
+        assert len(route.refused) > len(sent) / 2
+        assert sorted(map(id, route.decoded + route.refused)) == sorted(map(id, sent))
+        route.now_s += 10 * TARGET_S
+        route.refused.clear()
+        route.send(60)
+        await route.work_off()
+        assert not route.refused
+
+    asyncio.run(run())
+
+
+SLOW_TO_DECODE = """
+import itertools, time
+from typing import Annotated
+import corkserve, pydantic
+
+decoded = itertools.count()
+
+def slowly(row):
+    time.sleep(0.01)
+    return [*row, next(decoded)]
+
+Row = Annotated[list[int], pydantic.AfterValidator(slowly)]
+
+@corkserve.service
+class Slow:
+    @corkserve.api(batchable=True, max_latency_ms=200)
+    def echo(self, rows: list[Row]) -> list[list[int]]:
+        return rows
+"""
+
+
+@pytest.mark.parametrize("path", ["/echo", "/echo?through=asgi"])
+def test_a_server_refuses_without_decoding_and_answers_the_rest(tmp_path, path):
+    with serve_source(SLOW_TO_DECODE, tmp_path) as server:
+        address = server.url.removeprefix("http://")
+        lines = [http.client.HTTPConnection(address) for _ in range(200)]
+        for line in lines:  # So that all have been accepted.
+            line.request("GET", "/livez")
+            line.getresponse().read()
+        for number, line in enumerate(lines):
+            body = json.dumps({"rows": [[number]]}).encode()
+            line.request("POST", path, body, {"Content-Type": "application/json"})
+        undecoded = answered = 0
+        for number, line in enumerate(lines):
+            reply = line.getresponse()
+            body = json.loads(reply.read())
+            line.close()
+            if reply.status == 200:
+                assert body[0][0] == number
+                answered += 1
+            else:
+                assert (reply.status, reply.getheader("retry-after")) == (503, "1")
+                undecoded += body["reason"] == "api_server_busy"
+        assert answered and undecoded
+        assert server.post("/echo", {"rows": [[]]}).json() == [[len(lines) - undecoded]]
+        server.wait_for_log("Slow.echo come faster than the API server can decode")
