@@ -145,11 +145,11 @@ class _StreamExchange(Exchange):
 
 async def read_body(receive: Receive) -> Body:
     """The guard keeps it within its limits, and says why when it cuts one off."""
-    chunks = []
+    body = bytearray()
     while (message := await receive())["type"] != "http.disconnect":
-        chunks.append(message.get("body", b""))
+        body += message.get("body", b"")
         if not message.get("more_body"):
-            return bytearray().join(chunks)
+            return body
     raise message.get(REFUSAL) or ClientLeft()
 
 

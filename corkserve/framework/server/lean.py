@@ -81,7 +81,7 @@ class LeanProtocol(asyncio.Protocol):
         self._unread = b""  # The start of a head, or requests that wait their turn.
         self._headers: Headers = {}
         self._endpoint: Endpoint | None = None  # Set while a body is being read.
-        self._chunks: list[bytes] = []
+        self._body = bytearray()  # Writable, so that an array can be a view of it.
         self._missing_bytes = 0
         self._held_bytes = 0  # Taken from the budget.
         self._begun_s = 0.0  # When a request that comes in pieces began, or else 0.
@@ -239,12 +239,11 @@ class LeanProtocol(asyncio.Protocol):
         budget.free_bytes -= len(data)
         self._held_bytes = held_bytes
         self._parser.feed_data(data)
-        self._chunks.append(data)
+        self._body += data
         self._missing_bytes -= len(data)
         if not self._missing_bytes:
-            # Writable, so that an array can be a view of it.
-            body = bytearray().join(self._chunks)
-            self._endpoint, self._chunks, self._begun_s = None, [], 0.0
+            body, self._body = self._body, bytearray()
+            self._endpoint, self._begun_s = None, 0.0
             exchange = self._exchange = Exchange(endpoint, self, self._headers)
             exchange.start(body)
 
@@ -275,7 +274,7 @@ class LeanProtocol(asyncio.Protocol):
     def _forget(self) -> None:
         self._server.connections.discard(self)
         self._budget.free_bytes += self._held_bytes
-        self._held_bytes, self._chunks = 0, []
+        self._held_bytes, self._body = 0, bytearray()
         vars(self).pop("_parser", None)  # It points back here.
 
 
