@@ -252,7 +252,7 @@ class Lane:
         if run.batch is not None:
             self.arbiter.advance()
             if self.arbiter.load_listeners:
-                self.arbiter.report_load(self, now_s)
+                self.arbiter.report_load(self, now_s, run)
 
     async def _follow_up(self, run: Run) -> None:
         assert run.afterwards is not None
