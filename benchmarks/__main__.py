@@ -1,4 +1,4 @@
-"""Run corkserve and its peers on the same work, and rewrite docs/performance.md."""
+"""Run corkserve and its peers on the same work, and rewrite the tables in the docs."""
 
 import argparse
 import os
@@ -15,14 +15,15 @@ from typing import Any
 import psutil
 import uvloop
 
-from benchmarks import large_requests, peers, report, rows
+from benchmarks import large_requests, peers, report, routing, rows
 from benchmarks.endurance import chaos, soak
 from benchmarks.endurance.tables import TABLES
 from benchmarks.servers import NAMES, Fleet
 from benchmarks.suites import SUITES
 
-_USUAL_SUITES = [*SUITES, "simulated", "large_requests", "chaos"]
+_USUAL_SUITES = [*SUITES, "simulated", "routing", "large_requests", "chaos"]
 _ALL_SUITES = [*_USUAL_SUITES, "soak"]
+_ALONE = {"routing": routing, "large_requests": large_requests}  # Each has `run` and `table`.
 _ALL_ROWS = [row.name for suite in SUITES.values() for row in suite]
 
 
@@ -44,10 +45,10 @@ def main() -> None:
             if write and not options.sweep:
                 for module in ("benchmarks.simulated", "benchmarks.decision_cost"):
                     subprocess.run([sys.executable, "-m", module], cwd=peers.ROOT, check=True)
-        elif suite == "large_requests":
+        elif suite in _ALONE:
             if not (options.sweep or options.only or options.rows):
-                measured = {"machine": _machine(), **uvloop.run(large_requests.run())}
-                print(f"\n{large_requests.table(measured)}\n")
+                measured = {"machine": _machine(), **_ALONE[suite].run()}
+                print(f"\n{_ALONE[suite].table(measured)}\n")
                 if write:
                     rows.write(suite, measured)
         elif suite in TABLES:
@@ -76,10 +77,15 @@ def _endure(suite: str, options: argparse.Namespace, write: bool) -> bool:
 
 
 def _run_suite(suite: str, options: argparse.Namespace) -> dict[str, Any] | None:
-    chosen = [row for row in SUITES[suite] if not options.rows or row.name in options.rows]
+    only = options.only or list(NAMES)
+    chosen = [
+        row
+        for row in SUITES[suite]
+        if (not options.rows or row.name in options.rows)
+        and {"corkserve", *row.candidates} & {*only}
+    ]
     if not chosen:
         return None
-    only = options.only or list(NAMES)
     servers = [s for s in only if s == "corkserve" or any(s in row.candidates for row in chosen)]
     versions = {server: peers.version_of(server) for server in servers}
     fleet = Fleet()
@@ -121,7 +127,12 @@ def _parse_arguments() -> argparse.Namespace:
         "--only", type=_commas, metavar="SERVERS", help="such as corkserve,mosec; stores no results"
     )
     add("--rows", type=_commas, help=f"of {', '.join(_ALL_ROWS)}; stores no results")
-    add("--repeats", type=int, metavar="N", help="default: 5, or 3 for accel, text and triton")
+    add(
+        "--repeats",
+        type=int,
+        metavar="N",
+        help="default: 5, or 3 for accel, text, triton and workers",
+    )
     add(
         "--soak-seconds",
         type=float,
@@ -131,7 +142,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     add("--no-write", action="store_true", help="print the figures and change no file")
     add("--sweep", action="store_true", help="search the peers' settings again, and do no more")
-    add("--report", action="store_true", help="rewrite the page and plots from stored results")
+    add("--report", action="store_true", help="rewrite the pages and plots from stored results")
     options = parser.parse_args()
 
     def check(kind: str, given: Sequence[str] | None, known: Sequence[str]) -> None:

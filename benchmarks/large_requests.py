@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import uvloop
 
 from benchmarks.tables import markdown, number
 
@@ -58,7 +59,11 @@ _CASES = {
 }
 
 
-async def run() -> dict[str, Any]:
+def run() -> dict[str, Any]:
+    return uvloop.run(_run())
+
+
+async def _run() -> dict[str, Any]:
     rows = []
     for name, case in _CASES.items():
         # A server for each case, and the smaller size first, since freed memory is kept for reuse.

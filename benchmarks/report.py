@@ -1,9 +1,9 @@
-"""Rewrites the marked blocks of docs/performance.md, and the plots, from the stored results."""
+"""Rewrites the marked blocks of the docs, and the plots, from the stored results."""
 
 import re
 from typing import Any
 
-from benchmarks import large_requests, peers, rows, tables
+from benchmarks import large_requests, peers, routing, rows, split_tables, tables
 from benchmarks.endurance.tables import TABLES
 from benchmarks.servers import NAMES
 from benchmarks.stored import Results
@@ -15,7 +15,8 @@ DOCS = peers.ROOT / "docs"
 
 def suite_summary(suite: str, stored: dict[str, Any]) -> str:
     results = Results(stored)
-    return f"{tables.figures(suite, results)}\n\n{tables.targets({suite: results})}"
+    verdicts = f"\n\n{tables.targets({suite: results})}" if TARGETS[suite] else ""
+    return _table(suite, results) + verdicts
 
 
 def fill(page: str, blocks: dict[str, str]) -> str:
@@ -29,28 +30,35 @@ def fill(page: str, blocks: dict[str, str]) -> str:
     return page
 
 
-def blocks() -> dict[str, str]:
+def blocks() -> dict[str, dict[str, str]]:
+    """Each page's blocks."""
     results = {name: Results(rows.read(name)) for name in TARGETS}
     made = {name: _table(name, found) for name, found in results.items()}
-    for name, table in {**TABLES, "large_requests": large_requests.table}.items():
+    others = {**TABLES, "large_requests": large_requests.table, "routing": routing.table}
+    for name, table in others.items():
         made[name] = table(stored) if (stored := rows.read(name)) else "Not run yet."
-    return made | {
+    scaling = {name: made.pop(name) for name in [*split_tables.TABLES, "routing"]}
+    scaling["targets"] = tables.targets({name: results.pop(name) for name in split_tables.TABLES})
+    with_peers = [suite for suite in SUITES if suite in results]
+    made |= {
         "targets": tables.targets(results),
-        "settings": tables.settings(results[suite] for suite in SUITES),
-        "machine": _machines({suite: results[suite].stored for suite in SUITES}),
+        "settings": tables.settings(results[suite] for suite in with_peers),
+        "machine": _machines({suite: results[suite].stored for suite in with_peers}),
     }
+    return {"performance.md": made, "scaling.md": scaling}
 
 
 def write() -> None:
-    page = DOCS / "performance.md"
-    page.write_text(fill(page.read_text(encoding="utf-8"), blocks()), encoding="utf-8")
+    for name, made in blocks().items():
+        page = DOCS / name
+        page.write_text(fill(page.read_text(encoding="utf-8"), made), encoding="utf-8")
+        print(f"Wrote {page}")
     if accel := rows.read("accel"):
         from benchmarks import plots  # Only this needs matplotlib.
 
         (DOCS / "images").mkdir(exist_ok=True)
         plots.goodput(Results(accel), DOCS / "images" / "goodput.png")
         plots.cost_curve(Results(accel), DOCS / "images" / "cost-curve.png")
-    print(f"Wrote {page}")
 
 
 def _table(name: str, results: Results) -> str:
@@ -60,6 +68,8 @@ def _table(name: str, results: Results) -> str:
         return tables.scenarios(results.stored)
     if name == "decision_cost":
         return tables.decision_cost(results.stored)
+    if name in split_tables.TABLES:
+        return split_tables.TABLES[name](results)
     return tables.figures(name, results)
 
 

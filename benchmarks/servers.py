@@ -1,4 +1,4 @@
-"""Starting, pausing and ending the servers under test. Each has one worker, on loopback."""
+"""Starting, pausing and ending the servers under test. All listen on loopback."""
 
 import contextlib
 import json
@@ -83,6 +83,8 @@ class Setup:
     def arguments(self, port: int) -> list[str]:
         if self.protocol == "triton":
             return [str(APPS / "repository_app.py")]
+        if "link" in self.settings:
+            return [str(APPS / "split_app.py")]
         if self.server in ("corkserve", "bentoml"):
             target = "decorated_app:" + ("Pipeline" if self.model == "pipeline" else "Model")
             address = ["--host", "127.0.0.1", "--port", str(port)]
@@ -158,6 +160,14 @@ class Server:
     def memory_mb(self) -> float:
         """The proportional set size of all its processes."""
         return float(sum(process.memory_full_info().pss for process in self._tree()) / 1e6)
+
+    def front_cpu_s(self) -> float:
+        """The CPU time so far of the processes that listen on its port."""
+        return sum(
+            sum(process.cpu_times()[:2])
+            for process in self._tree()
+            if any(each.laddr.port == self.port for each in process.net_connections("tcp"))
+        )
 
     def send_signal(self, number: int) -> None:
         for process in self._tree():

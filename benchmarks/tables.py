@@ -109,7 +109,11 @@ def figures(suite: str, results: Results) -> str:
     """The suite's medians for every server, and a line on how many runs each stands on."""
     servers = [name for name in NAMES if any(name in row for row in results.rows.values())]
     lines = [
-        [line.title, *(_cell(results, line, name) for name in servers)] for line in _LINES[suite]
+        [
+            line.title,
+            *(cell(results, line.row, line.figure, name + line.variant) for name in servers),
+        ]
+        for line in _LINES[suite]
     ]
     table = markdown(
         ["", *(NAMES[name] for name in servers)], [line for line in lines if any(line[1:])]
@@ -191,22 +195,22 @@ def _settings(chosen: dict[str, Any]) -> str:
     )
 
 
-def _cell(results: Results, line: _Line, server: str) -> str:
-    who = server + line.variant
+def cell(results: Results, row: str, figure: str, who: str) -> str:
+    """A median and its spread, or nothing if it was not run."""
     try:
-        values = results.runs(line.row, line.figure, who)
+        values = results.runs(row, figure, who)
     except LookupError:
         return ""
-    entry = results.rows[line.row][who]
+    entry = results.rows[row][who]
     median = statistics.median(values)
-    cell = number(median)
+    text = number(median)
     if len(entry["runs"]) == 1:
-        cell += " †" if entry.get("swept") else " ‡"
+        text += " †" if entry.get("swept") else " ‡"
     elif median and (spread := round(50 * (max(values) - min(values)) / median)):
-        cell += f" ±{spread}%"
+        text += f" ±{spread}%"
     if errors := sum(run.get("errors", 0) for run in entry["runs"]):
-        cell += f" ({errors:,} failed)"
-    return cell
+        text += f" ({errors:,} failed)"
+    return text
 
 
 def _generator_lags(results: Results) -> str:

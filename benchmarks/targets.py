@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from benchmarks.servers import NAMES
 from benchmarks.stored import Results
-from benchmarks.suites.accel import CAPACITY
+from benchmarks.suites import split
+from benchmarks.suites.accel import CAPACITY, capacity
 
 _RELATIONS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": operator.lt}
 _OTHERS = NAMES | {
@@ -102,6 +103,23 @@ def _against_triton(model: str, must: str) -> Target:
     return Target(title, worse_ratio, "x", must)
 
 
+def _share_of_linear(results: Results, who: str) -> float:
+    """Goodput in overload, over one worker's measured goodput times all the workers' speed."""
+    speed = capacity(results.rows[split.OVERLOAD][who]["settings"]) / CAPACITY
+    one_per_s = results.median(split.OVERLOAD, "goodput")
+    return results.median(split.OVERLOAD, "goodput", who) / (speed * one_per_s)
+
+
+def _share_of_capacity(results: Results, who: str) -> float:
+    settings = results.rows[split.OVERLOAD][who]["settings"]
+    return results.median(split.OVERLOAD, "goodput", who) / capacity(settings)
+
+
+def _scaled(who: str, whole: str, share: Callable[[Results, str], float], must: str) -> Target:
+    title = f"{who}, goodput as a share of {whole}"
+    return Target(title, lambda results: 100 * share(results, who), "%", must)
+
+
 def _worst_growth(results: Results) -> float:
     """The most that any of the dispatcher's costs grows from the shortest queue to the longest."""
     rows = sorted(results.stored["rows"], key=lambda row: row["queued"])
@@ -165,6 +183,11 @@ TARGETS = {
         _against_triton("echo", "≥ 5"),
         _against_triton("tensor", "≥ 1"),
     ],
+    "workers": [
+        *(_scaled(who, "linear", _share_of_linear, "≥ 90") for who in split.EVEN),
+        _scaled(split.UNEVEN, "their capacities", _share_of_capacity, "> 90"),
+    ],
+    "links": [],
     "simulated": [
         Target(
             "simulator, goodput in the worst scenario, against its best baseline",

@@ -12,6 +12,7 @@ MODEL = SETTINGS["model"]
 PORT, METRICS_PORT = SETTINGS["ports"]
 MAX_BATCH_SIZE = SETTINGS.get("max_batch_size", 32)
 IMAGE_SHAPE = (3, 224, 224)
+SLOWNESS = float(os.environ.get("BENCHMARK_SLOWNESS", "1"))  # Of this worker's accelerator.
 
 
 def echo(texts):
@@ -26,7 +27,7 @@ def tensor(images):
 def accel(texts):
     """A simulated accelerator. Each answer also tells its batch's size and real duration."""
     start = time.perf_counter()
-    time.sleep(0.020 + 0.001 * len(texts))
+    time.sleep(SLOWNESS * (0.020 + 0.001 * len(texts)))
     if "bad" in texts:
         raise ValueError("a bad input")
     batch = f"{len(texts)} {(time.perf_counter() - start) * 1000:.3f}"

@@ -1,6 +1,6 @@
 """The rows of each suite that runs on real servers."""
 
-from benchmarks.suites import accel, overhead, text, triton
+from benchmarks.suites import accel, overhead, split, text, triton
 
 SUITES = {
     "overhead": overhead.ROWS,
@@ -8,4 +8,6 @@ SUITES = {
     "text": text.ROWS,
     "pipeline": [overhead.PIPELINE],
     "triton": triton.ROWS,
+    "workers": split.WORKER_ROWS,
+    "links": split.LINK_ROWS,
 }

@@ -85,15 +85,25 @@ def _offer(
     return list(zip(texts, calls, strict=True))
 
 
-def _poisson(trial: Trial, *, share: float, bad_share: float = 0) -> Figures:
-    seconds = 1.2 if trial.brief else 3
-    times = load.poisson(share * CAPACITY, _WARM_UP_S + seconds + _COOL_DOWN_S, trial.seed)
+def capacity(settings: Settings) -> float:
+    """Rows a second in full batches, of all workers together. It is arithmetic, not measured."""
+    return CAPACITY * sum(1 / slowness for slowness in settings.get("slowness", [1]))
+
+
+def under_poisson(
+    trial: Trial, *, share: float, bad_share: float = 0, seconds: float = 3
+) -> Figures:
+    seconds = 1.2 if trial.brief else seconds
+    per_s = share * capacity(trial.setup.settings)
+    times = load.poisson(per_s, _WARM_UP_S + seconds + _COOL_DOWN_S, trial.seed)
     texts = [str(i) for i in range(len(times))]
     for i in random.Random(trial.seed).sample(range(len(texts)), round(bad_share * len(texts))):
         texts[i] = "bad"
     with trial.fleet.awake(trial.setup) as server:
+        began_cpu_s = server.front_cpu_s()
         # With bad inputs the question is whether an answer comes at all, however late.
         calls = _offer(server, times, texts, patience_s=30 if bad_share else 0.5)
+        front_cpu_s = server.front_cpu_s() - began_cpu_s
     measured = [
         (text, call)
         for text, call in calls
@@ -101,6 +111,7 @@ def _poisson(trial: Trial, *, share: float, bad_share: float = 0) -> Figures:
     ]
     lags = sorted((call.sent_s - call.due_s) * 1000 for _, call in calls if call.status)
     return open_loop_figures(len(measured), answers(server, measured), seconds) | {
+        "front_cpu_us": 1e6 * front_cpu_s / len(calls),
         "lag_median_ms": lags[len(lags) // 2],
         "lag_p99_ms": lags[len(lags) * 99 // 100],
     }
@@ -203,7 +214,7 @@ ROWS = [
     *(
         _row(
             f"load_{share}",
-            measure=functools.partial(_poisson, share=share),
+            measure=functools.partial(under_poisson, share=share),
             score=_on_time_then_quick if share < 1 else lambda figures: figures["goodput"],
             candidates=_BELOW_CAPACITY if share < 1 else _OVERLOADED,
             corkserve=_CORKSERVE,
@@ -213,7 +224,7 @@ ROWS = [
     ),
     _row(
         "bad_inputs",
-        measure=functools.partial(_poisson, share=0.3, bad_share=0.01),
+        measure=functools.partial(under_poisson, share=0.3, bad_share=0.01),
         score=lambda figures: figures["answered_percent"],
         candidates={peer: options[:1] for peer, options in _BELOW_CAPACITY.items()},
     ),

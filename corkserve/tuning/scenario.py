@@ -76,7 +76,7 @@ class Outcome:
     """Those that a silent worker held until the routers gave it up."""
     bad_inputs: int = 0
     load_reports: int = 0
-    """Each counts once for every router that it reaches."""
+    """Before the scenario's end. Each counts once for every router that it reaches."""
     goodput_per_s: float = 0.0
     """Good answers received before the scenario's end, for each second of it."""
     latencies_s: list[float] = field(default_factory=list, repr=False)

@@ -251,7 +251,8 @@ class _Simulation:
             routers = [router for router in routers if router in callers]
         for router in routers:
             router.report(station, load, now_s)
-        self._outcome.load_reports += len(routers)
+        if now_s <= self._scenario.duration_s:
+            self._outcome.load_reports += len(routers)
 
     def _fail(self, reply_s: float, call: _Call) -> None:
         self._outcome.failed += 1

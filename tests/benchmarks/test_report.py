@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks import report, rows, tables
+from benchmarks import report, routing, rows, tables
 from benchmarks.servers import Server, Setup
 from benchmarks.stored import Results
-from benchmarks.suites import SUITES, accel
+from benchmarks.suites import SUITES, accel, split
 from corkserve.tuning.load import Call
 
 
@@ -57,6 +57,27 @@ def test_fill_changes_only_the_marked_block():
         report.fill(page, {"y": ""})
 
 
-def test_the_page_shows_the_stored_results():
-    page = (report.DOCS / "performance.md").read_text(encoding="utf-8")
-    assert page == report.fill(page, report.blocks()), "run `python -m benchmarks --report`"
+def test_linear_is_measured_and_capacity_is_arithmetic():
+    row = {
+        "corkserve": entrant("goodput", 500, settings={"slowness": [1]}),
+        "2 workers": entrant("goodput", 910, settings={"slowness": [1, 1]}),
+        split.UNEVEN: entrant("goodput", 1800, settings={"slowness": [1, 1, 1, 3]}),
+    }
+    table = tables.targets({"workers": Results({"rows": {split.OVERLOAD: row}})})
+    assert "2 workers, goodput as a share of linear | 91% | ≥ 90%: met" in table
+    assert "their capacities | 87.75% | > 90%: **missed**" in table
+
+
+def test_the_simulated_fleet_is_compared_with_one_worker_only_when_it_is_saturated():
+    fleet = routing.Case(workers=64, api_servers=2, slowness=(1, 1, 1, 3))
+    assert fleet.speed == pytest.approx(48 + 16 / 3)
+    assert "of_linear" not in routing.measure(fleet._replace(share=0.01))
+    row = routing.measure(routing.Case(callers=1, workers=2, api_servers=1))
+    assert row["goodput"] == pytest.approx(2 / 0.024, rel=0.05)
+    assert row["of_linear"] == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["performance.md", "scaling.md"])
+def test_the_page_shows_the_stored_results(name):
+    page = (report.DOCS / name).read_text(encoding="utf-8")
+    assert page == report.fill(page, report.blocks()[name]), "run `python -m benchmarks --report`"
