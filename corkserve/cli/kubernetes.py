@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 import click
 
+from corkserve.cli.options import working_dir_option
+
 
 @click.command()
 @click.argument("target", default=".")
@@ -19,12 +21,7 @@ import click
     help="An image with corkserve, whose WORKDIR holds what the working directory holds here.",
 )
 @click.option("--name", help="What the objects' names begin with. The default is the service's.")
-@click.option(
-    "--working-dir",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    default=".",
-    help="The folder that TARGET is imported from.",
-)
+@working_dir_option
 def kubernetes(target: str, image: str, name: str | None, working_dir: Path) -> None:
     """Print Kubernetes manifests for TARGET.
 

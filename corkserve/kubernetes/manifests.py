@@ -12,8 +12,8 @@ from typing import Any
 from corkserve.dispatcher.scaling import TARGET_LOAD
 from corkserve.kubernetes import pods
 from corkserve.kubernetes.release import PORT, Release, Workload
+from corkserve.observability.meters import LOAD_METRIC
 
-_LOAD_METRIC = "corkserve_worker_load_ratio"
 # A new runner is of use only once its callers have found it. The cluster's DNS may give the old
 # answer for 30 s, and they ask again a few seconds later. Until then the old pod must stay.
 _DISCOVERY_S = 40
@@ -82,7 +82,7 @@ def _autoscaler(release: Release, workload: Workload) -> dict[str, Any]:
         "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": workload.name},
         "minReplicas": workload.size.fewest_pods,
         "maxReplicas": workload.size.most_pods,
-        "metrics": [_load_metric() if workload.reports_load else _cpu_metric()],
+        "metrics": list(_metrics(workload)),
     }
     if workload.runner:
         window_s = min(math.ceil(workload.runner.scale_down_delay_s), _LONGEST_WINDOW_S)
@@ -90,10 +90,18 @@ def _autoscaler(release: Release, workload: Workload) -> dict[str, Any]:
     return spec
 
 
+def _metrics(workload: Workload) -> Iterator[dict[str, Any]]:
+    """With both, the one that asks for more pods wins."""
+    if workload.scales_on_load:
+        yield _load_metric()
+    if workload.scales_on_cpu:
+        yield _cpu_metric()
+
+
 def _load_metric() -> dict[str, Any]:
     """The rule in deploy/kubernetes gives each pod the mean load of its workers."""
     target = {"type": "AverageValue", "averageValue": pods.thousandths(TARGET_LOAD)}
-    return {"type": "Pods", "pods": {"metric": {"name": _LOAD_METRIC}, "target": target}}
+    return {"type": "Pods", "pods": {"metric": {"name": LOAD_METRIC}, "target": target}}
 
 
 def _cpu_metric() -> dict[str, Any]:

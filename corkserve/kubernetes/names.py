@@ -2,6 +2,9 @@
 
 A Service's name is the strictest: at most 63 lower-case letters, digits and inner hyphens,
 beginning with a letter. Every object and label takes its Service's name.
+
+A runner's is RELEASE--RUNNER, and no release has two hyphens in a row. So releases can share a
+namespace: with one hyphen, applying `Text` with its `Model` would take over `TextModel`'s Service.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from corkserve.exceptions import ConfigurationError
 
 _LONGEST = 63
 _LONGEST_RELEASE = 40  # Leaves room to tell its runners apart.
-_LABEL = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
+_RELEASE = re.compile(r"[a-z](-?[a-z0-9])*")
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
@@ -28,21 +31,21 @@ def release_name(given: str | None, service_name: str) -> str:
         if len(name) > _LONGEST_RELEASE:
             return _with_digest(name, service_name, _LONGEST_RELEASE)
         return name
-    if not _LABEL.fullmatch(given) or len(given) > _LONGEST_RELEASE:
+    if not _RELEASE.fullmatch(given) or len(given) > _LONGEST_RELEASE:
         raise ConfigurationError(
-            f"--name must be at most {_LONGEST_RELEASE} lower-case letters, digits and inner "
-            f"hyphens, beginning with a letter. Try {release_name(None, given)}."
+            f"--name must be at most {_LONGEST_RELEASE} lower-case letters, digits and single "
+            f"inner hyphens, beginning with a letter. Try {release_name(None, given)}."
         )
     return given
 
 
 def runner_names(release: str, runners: Iterable[str]) -> dict[str, str]:
     """Where cleaning loses what tells two names apart, a digest of each brings it back."""
-    plain = {runner: f"{release}-{_words(runner)}" for runner in runners}
+    plain = {runner: f"{release}--{_words(runner)}" for runner in runners}
     uses = Counter(plain.values())
     return {
         runner: name
-        if uses[name] == 1 and len(name) <= _LONGEST and _LABEL.fullmatch(name)
+        if uses[name] == 1 and len(name) <= _LONGEST and not name.endswith("-")
         else _with_digest(name, runner, _LONGEST)
         for runner, name in plain.items()
     }
@@ -54,4 +57,5 @@ def _words(name: str) -> str:
 
 def _with_digest(name: str, original: str, longest: int) -> str:
     digest = hashlib.sha256(original.encode(errors="surrogatepass")).hexdigest()[:8]
-    return f"{name[: longest - len(digest) - 1].rstrip('-')}-{digest}"
+    start = name[: longest - len(digest) - 1]
+    return f"{start}{digest}" if start.endswith("-") else f"{start}-{digest}"

@@ -18,8 +18,7 @@ from corkserve.configuration.resolve import Declared, Resolved
 from corkserve.kubernetes.sizing import Size
 
 TLS_FOLDER = "/etc/corkserve/tls"
-AUTHORITY_FILE = "ca.crt"
-_TLS_FILES = {"certfile": "tls.crt", "keyfile": "tls.key", "ca_certs": "client-ca.crt"}
+_TLS_FILES = {"certfile": "tls.crt", "keyfile": "tls.key", "ca_certs": "ca.crt"}
 _SERVER = "api_server."
 _DECIDED_BY_FLAGS = (f"{_SERVER}http.host", f"{_SERVER}http.port")
 
@@ -62,7 +61,7 @@ class Overrides:
             self._values[full_key] = _literal(value)
 
     def _mount_certificates(self) -> None:
-        self.tls_files.append(AUTHORITY_FILE)
+        """Links use the API's certificate, whatever its names: the token vouches for it."""
         for key, file in _TLS_FILES.items():
             if key != "ca_certs" or self._settings.server.ssl.ca_certs:
                 self._values[f"{_SERVER}ssl.{key}"] = f"{TLS_FOLDER}/{file}"

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from corkserve.kubernetes.overrides import AUTHORITY_FILE, TLS_FOLDER
+from corkserve.kubernetes.overrides import TLS_FOLDER
 from corkserve.kubernetes.release import PORT, Release, Workload
 from corkserve.runners.processes.post import HOOKS_S
 
@@ -27,15 +27,13 @@ def template(release: Release, workload: Workload, labels: Mapping[str, str]) ->
         "enableServiceLinks": False,
         "automountServiceAccountToken": False,
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "topologySpreadConstraints": [_spread(labels)],
         "containers": [_container(release, workload)],
     }
+    if volumes := list(_volumes(release, workload)):
+        spec["volumes"] = [volume for volume, _ in volumes]
     if workload.size.gpus:
         spec["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
-    if release.tls_files:
-        # Listed, so that a missing file is an event that names it, and no crash loop.
-        items = [{"key": file, "path": file} for file in release.tls_files]
-        secret = {"secretName": release.tls_secret_name, "items": items}
-        spec["volumes"] = [{"name": "tls", "secret": secret}]
     metadata = {"labels": labels}
     if release.server.metrics.enabled:
         metadata["annotations"] = {
@@ -72,15 +70,35 @@ def _container(release: Release, workload: Workload) -> dict[str, Any]:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
-    if release.tls_files:
-        container["volumeMounts"] = [{"name": "tls", "mountPath": TLS_FOLDER, "readOnly": True}]
+    if volumes := list(_volumes(release, workload)):
+        mounts = [{"name": volume["name"], "mountPath": path} for volume, path in volumes]
+        container["volumeMounts"] = mounts
     return container
+
+
+def _spread(labels: Mapping[str, str]) -> dict[str, Any]:
+    """Or one node may hold them all, and take them all with it."""
+    return {
+        "topologyKey": "kubernetes.io/hostname",
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": labels},
+    }
+
+
+def _volumes(release: Release, workload: Workload) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each with the path that it is mounted at."""
+    if workload.runner:  # A container's own has 64 MiB, too little for torch's and NCCL's buffers.
+        yield {"name": "shm", "emptyDir": {"medium": "Memory"}}, "/dev/shm"
+    if release.tls_files:
+        # Listed, so that a missing file is an event that names it, and no crash loop.
+        items = [{"key": file, "path": file} for file in release.tls_files]
+        secret = {"secretName": release.tls_secret_name, "items": items}
+        yield {"name": "tls", "secret": secret}, TLS_FOLDER
 
 
 def _variables(release: Release, workload: Workload) -> Iterator[dict[str, Any]]:
     yield {"name": "CORKSERVE_CONFIG_OVERRIDES", "value": _literal(release.overrides)}
-    if release.tls_files:
-        yield {"name": "CORKSERVE_RUNNER_CA_FILE", "value": f"{TLS_FOLDER}/{AUTHORITY_FILE}"}
     if not workload.size.gpus:  # CUDA images would otherwise show it all of its node's GPUs.
         yield {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
     for name in workload.secrets:

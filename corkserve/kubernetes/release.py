@@ -17,9 +17,9 @@ from corkserve.kubernetes import names, sizing
 from corkserve.kubernetes.overrides import Overrides
 from corkserve.runners.deployment import takes_slot
 from corkserve.runners.description import RunnerDescription, callers_first
+from corkserve.runners.link.credentials import TOKEN_VARIABLE
 
 PORT = 3000  # Of every container. Only the API's Service shows `http.port`, which may be 80.
-TOKEN_VARIABLE = "CORKSERVE_RUNNER_TOKEN"
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][-.\w]*", re.ASCII)  # Also fit to be a Secret's key.
 
 
@@ -30,7 +30,8 @@ class Workload:
     arguments: Sequence[str]  # Of `corkserve`.
     secrets: Sequence[str]  # Its variables that come from the release's Secret.
     size: sizing.Size
-    reports_load: bool = False
+    scales_on_load: bool = False
+    scales_on_cpu: bool = True  # For the work that the load leaves out.
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,15 @@ def plan_release(target: str, working_dir: Path, image: str, given_name: str | N
         notices += sizing.surprises(runner, own, size)
         callees = callers_first(runner)[1:]
         serve = arguments("start-runner-server", callees, f"--runner-name={runner.name}")
-        reports_load = _reports_load(runner, settings)
-        workloads += [Workload(hosts[runner.name], own, serve, secrets(runner), size, reports_load)]
+        counted = _counted_in_load(runner, settings)
+        on_load, on_cpu = any(counted), not (counted and all(counted))
+        if on_cpu and size.gpus and size.fewest_pods < size.most_pods:
+            notices.append(
+                f"{runner.name} scales on CPU use, which says little of a GPU. To count its "
+                "streams and async calls as load, set its traffic.concurrency and keep metrics on."
+            )
+        host = hosts[runner.name]
+        workloads.append(Workload(host, own, serve, secrets(runner), size, on_load, on_cpu))
     notices += _advice(settings)
     return Release(
         name, image, settings.server, overrides.as_json(), overrides.tls_files, workloads, notices
@@ -97,15 +105,16 @@ def plan_release(target: str, working_dir: Path, image: str, given_name: str | N
 def _target_in_image(target: str, working_dir: Path) -> str:
     """The image's WORKDIR stands for `working_dir`, so a path must be relative and stay inside."""
     place, colon, attribute = target.partition(":")
-    for root in (working_dir.resolve(), Path(os.path.abspath(working_dir))):
-        path = Path(os.path.normpath(root / place))
+    root = working_dir.resolve()
+    written = Path(os.path.normpath(root / place))
+    for path in (written, written.resolve()):
         if path.is_relative_to(root):
             inside = str(path.relative_to(root))
             was_path = os.sep in place and inside != "." and os.sep not in inside
             is_option_like = inside.startswith("-")
             return f"{'./' if was_path or is_option_like else ''}{inside}{colon}{attribute}"
     raise ConfigurationError(
-        f"{place} is outside {working_dir.resolve()}, which stands for the image's WORKDIR. "
+        f"{place} is outside {root}, which stands for the image's WORKDIR. "
         "Give --working-dir the folder that is copied there."
     )
 
@@ -124,9 +133,7 @@ def _check_folder_name(target: str, working_dir: Path, application: Application)
 
 def _required_variables(application: Application, runner_name: str) -> Iterator[str]:
     """The `envs` that have no value. Those of the entry service go to every process."""
-    declared = application.variables
-    wanted = {**declared.get(application.entry.name, {}), **declared.get(runner_name, {})}
-    for name, default in wanted.items():
+    for name, default in application.wanted(runner_name).items():
         if default is None:
             if not _VARIABLE_NAME.fullmatch(name):
                 raise ConfigurationError(
@@ -136,12 +143,13 @@ def _required_variables(application: Application, runner_name: str) -> Iterator[
             yield name
 
 
-def _reports_load(runner: RunnerDescription, settings: Settings) -> bool:
-    """Load is a share of a worker's threads, which streams and plain async methods do not take."""
+def _counted_in_load(runner: RunnerDescription, settings: Settings) -> list[bool]:
+    """For each method. One that takes no slot counts only as a share of `traffic.concurrency`."""
     own = settings.runners[runner.name]
     methods = (method for method in runner.methods.values() if not method.is_internal)
     is_scraped = settings.server.metrics.enabled and own.metrics.enabled
-    return is_scraped and any(takes_slot(method, own) for method in methods)
+    has_concurrency = bool(own.traffic.concurrency)
+    return [is_scraped and (has_concurrency or takes_slot(method, own)) for method in methods]
 
 
 def _advice(settings: Settings) -> Iterator[str]:

@@ -13,7 +13,7 @@ from corkserve.runners.placement import Placement
 
 _GROWTH = 4  # With no stated maximum, pods may grow to this many times their minimum.
 _FEWEST_API_PODS = 2  # They are small, and with one a lost node would refuse every connection.
-_API_BYTES = 256 * 2**20
+_SERVER_BYTES = 256 * 2**20  # For the supervisor and a process that speaks HTTP, in any pod.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Size:
 def api_size(settings: ServerSettings) -> Size:
     """An API server is one event loop, so it can use one core."""
     count, pods = settings.workers, _FEWEST_API_PODS
-    return Size(count, count, count * _API_BYTES, 0, pods, _GROWTH * pods)
+    return Size(count, count, count * _SERVER_BYTES, 0, pods, _GROWTH * pods)
 
 
 def runner_size(runner: RunnerDescription, settings: RunnerSettings) -> Size:
@@ -50,14 +50,16 @@ def runner_size(runner: RunnerDescription, settings: RunnerSettings) -> Size:
     workers = workers_on(cpu)
     fewest = math.ceil((settings.min_workers or 1) / workers)
     most = settings.max_workers // workers if settings.max_workers else _GROWTH * fewest
-    return Size(workers, cpu, settings.resources.memory, gpus, fewest, max(fewest, most))
+    memory = settings.resources.memory  # Is the workers' alone, and becomes the pod's limit.
+    return Size(workers, cpu, memory and memory + _SERVER_BYTES, gpus, fewest, max(fewest, most))
 
 
 def surprises(runner: RunnerDescription, settings: RunnerSettings, size: Size) -> Iterator[str]:
     """Where the pods differ from what the settings seem to say."""
     name, gpu = runner.name, settings.resources.gpu
     if size.gpus and isinstance(gpu, tuple):
-        yield f"Kubernetes picks the devices, so {name} gets any {size.gpus}, not {list(gpu)}."
+        if gpu != tuple(range(size.gpus)):  # Which is how a pod numbers its own.
+            yield f"Kubernetes picks the devices, so {name} gets any {size.gpus}, not {list(gpu)}."
     elif size.gpus and size.gpus != gpu:
         yield (
             f"{name} asks for {gpu:g} of a GPU, and each pod gets a whole one. To share it, raise "

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from corkserve.kubernetes.release import TOKEN_VARIABLE, Release
+from corkserve.kubernetes.release import Release
+from corkserve.runners.link.credentials import TOKEN_VARIABLE
 
 # Kubernetes reads more as numbers and booleans than PyYAML does, such as 1e3 and y.
 _SURELY_TEXT = re.compile(r"(?![yYnN]$)([A-Za-z/]|--[a-z]).*")
@@ -35,12 +36,8 @@ def instructions(release: Release) -> str:
     entries = [f"--from-literal={name}={_value_in_shell(name)}" for name in variables]
     lines = ["Create this once, in the same namespace:", _create(release.secret_name, entries)]
     if release.tls_files:
-        hosts = ", ".join(each.name for each in release.workloads if each.runner)
         files = [f"--from-file={file}" for file in release.tls_files]
-        lines += [
-            f"And this, where ca.crt has signed tls.crt for your own host name and for {hosts}:",
-            _create(release.tls_secret_name, files),
-        ]
+        lines += ["And this, from your certificate:", _create(release.tls_secret_name, files)]
     return "\n".join(lines)
 
 

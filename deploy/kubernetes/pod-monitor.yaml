@@ -19,5 +19,5 @@ spec:
       # With TLS:
       # scheme: https
       # tlsConfig:
-      #   ca: {secret: {name: NAME-tls, key: ca.crt}}
       #   serverName: a host name in the certificate
+      #   ca: {secret: {name: NAME-tls, key: ca.crt}}   # unless a public authority signed it
