@@ -56,6 +56,7 @@ def server_settings(winners: Winners) -> settings.ServerSettings:
         admin_token=winners["admin_token"].value,
         keep_alive_s=winners["timeout_keep_alive"].value,
         graceful_shutdown_s=winners["timeout_graceful_shutdown"].value,
+        shutdown_delay_s=winners["shutdown_delay_s"].value,
     )
 
 

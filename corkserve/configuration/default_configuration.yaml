@@ -32,6 +32,7 @@ api_server:
   # will sometimes send a request into a closing socket; most do so after 60 s.
   timeout_keep_alive: 75
   timeout_graceful_shutdown: 30   # seconds that accepted requests get to finish after SIGTERM
+  shutdown_delay_s: 0             # seconds before that, for which new requests are still served
 
   traffic:
     timeout: 60                   # seconds until a request gets 504; also each service's default

@@ -45,6 +45,7 @@ SERVER_KEYS = {
     "timeout_send": kinds.SECONDS,
     "timeout_keep_alive": kinds.SECONDS,
     "timeout_graceful_shutdown": kinds.SECONDS_OR_ZERO,
+    "shutdown_delay_s": kinds.SECONDS_OR_ZERO,
     "http.host": kinds.HOST,
     "http.port": kinds.PORT,
     "http.response.trace_id": kinds.FLAG,

@@ -175,6 +175,7 @@ class ServerSettings:
     admin_token: str | None = field(repr=False)
     keep_alive_s: float
     graceful_shutdown_s: float
+    shutdown_delay_s: float
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def report_plan(target: Target, flags: Flags, part: Part, folder: Path, control:
         port=server.http.port,
         backlog=server.backlog,
         scheme="https" if server.ssl.enabled else "http",
-        grace_s=server.graceful_shutdown_s,
+        grace_s=server.shutdown_delay_s + server.graceful_shutdown_s,
         processes=_api_servers(target, application, deployment, env),
         metrics_folder=deployment.metrics_folder,
         summary=startup_report.summary(application, deployment),

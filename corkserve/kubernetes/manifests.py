@@ -17,7 +17,7 @@ from corkserve.observability.meters import LOAD_METRIC
 # A new runner is of use only once its callers have found it. The cluster's DNS may give the old
 # answer for 30 s, and they ask again a few seconds later. Until then the old pod must stay.
 _DISCOVERY_S = 40
-_API_DISCOVERY_S = pods.PAUSE_S
+_API_DISCOVERY_S = 10  # For proxies and load balancers.
 _LONGEST_WINDOW_S = 3600  # That an autoscaler accepts.
 
 

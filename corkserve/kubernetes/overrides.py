@@ -19,6 +19,8 @@ from corkserve.kubernetes.sizing import Size
 
 TLS_FOLDER = "/etc/corkserve/tls"
 _TLS_FILES = {"certfile": "tls.crt", "keyfile": "tls.key", "ca_certs": "ca.crt"}
+# For proxies to learn that a pod is leaving. A preStop sleep would not close open connections.
+_SHUTDOWN_DELAY_S = 10
 _SERVER = "api_server."
 _DECIDED_BY_FLAGS = (f"{_SERVER}http.host", f"{_SERVER}http.port")
 
@@ -35,6 +37,8 @@ class Overrides:
             is_repeated = has_own_traffic and key.startswith(f"{_SERVER}traffic.")
             if effective.source not in ("default", "code") and not is_repeated:
                 self._carry(key, effective.value)
+        self.shutdown_delay_s = self._settings.server.shutdown_delay_s or _SHUTDOWN_DELAY_S
+        self._values[f"{_SERVER}shutdown_delay_s"] = self.shutdown_delay_s
         if self._settings.server.ssl.enabled:
             self._mount_certificates()
 

@@ -12,7 +12,6 @@ from corkserve.kubernetes.release import PORT, Release, Workload
 from corkserve.runners.processes.post import HOOKS_S
 
 CONTAINER = "corkserve"
-PAUSE_S = 10  # Before SIGTERM, for proxies and load balancers to learn that the pod is leaving.
 STARTUP_S = 1800  # For imports and `on_deployment` hooks. A pod is alive while its model loads.
 _STOP_RANKS = 3  # What listens, the workers and the planner stop in turn, each with its hooks.
 _EXIT_S = 5
@@ -22,7 +21,9 @@ _GPU = "nvidia.com/gpu"
 def template(release: Release, workload: Workload, labels: Mapping[str, str]) -> dict[str, Any]:
     drain_s = release.server.graceful_shutdown_s + _STOP_RANKS * HOOKS_S
     spec = {
-        "terminationGracePeriodSeconds": math.ceil(PAUSE_S + drain_s + _EXIT_S),
+        "terminationGracePeriodSeconds": math.ceil(
+            release.server.shutdown_delay_s + drain_s + _EXIT_S
+        ),
         # Or each Service in the namespace sets variables, such as CORKSERVE_PORT=tcp://...
         "enableServiceLinks": False,
         "automountServiceAccountToken": False,
@@ -66,7 +67,6 @@ def _container(release: Release, workload: Workload) -> dict[str, Any]:
         "startupProbe": _probe(release, workload, "/livez", 2, STARTUP_S // 2),
         "readinessProbe": _probe(release, workload, "/readyz", 2, 3),
         "livenessProbe": _probe(release, workload, "/livez", 10, 6),
-        "lifecycle": {"preStop": {"sleep": {"seconds": PAUSE_S}}},  # Needs no shell in the image.
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from corkserve.configuration.resolve import resolve
@@ -97,9 +97,9 @@ def plan_release(target: str, working_dir: Path, image: str, given_name: str | N
         host = hosts[runner.name]
         workloads.append(Workload(host, own, serve, secrets(runner), size, on_load, on_cpu))
     notices += _advice(settings)
-    return Release(
-        name, image, settings.server, overrides.as_json(), overrides.tls_files, workloads, notices
-    )
+    server = replace(settings.server, shutdown_delay_s=overrides.shutdown_delay_s)
+    files = overrides.tls_files
+    return Release(name, image, server, overrides.as_json(), files, workloads, notices)
 
 
 def _target_in_image(target: str, working_dir: Path) -> str:

@@ -1,6 +1,6 @@
 """Stands in for a node's kubelet, DNS and proxy, so that real controllers drive real servers.
 
-Each pod's command runs on a host of its own, with the pod's variables, probes, pause and grace
+Each pod's command runs on a host of its own, with the pod's variables, probes and grace
 period. There is no image: its name is put in the variable IMAGE, and a folder is its WORKDIR.
 """
 
@@ -80,11 +80,13 @@ class Node:
         options = {"env": env, "command": host.corkserve, "wait": False}
         with start(container, self._secrets(), self._folder, **options) as server:
             self._probe_until_leaving(pod, host.ip)
-            pause_s = container["lifecycle"]["preStop"]["sleep"]["seconds"]
-            if not self._is_over.wait(pause_s):
+            if self._is_over.is_set():
+                for number in (signal.SIGTERM, signal.SIGINT):  # The second ends it at once.
+                    server.send_signal(number)
+            else:
                 server.send_signal(signal.SIGTERM)
-                left_s = pod["spec"]["terminationGracePeriodSeconds"] - pause_s
-                self.exit_codes.append(server.process.wait(left_s))
+                grace_s = pod["spec"]["terminationGracePeriodSeconds"]
+                self.exit_codes.append(server.process.wait(grace_s))
                 host.cut_off()
                 self._cluster.ask("DELETE", f"pods/{name}", {"gracePeriodSeconds": 0})
             lines = (line for line in server.log.splitlines(True) if "' 200 " not in line)
@@ -122,11 +124,18 @@ class Node:
 
 
 class _Client:
-    """As an ingress does, it picks a pod for each request, and keeps its connections open."""
+    """As through a ClusterIP: each thread stays with one pod until that closes its connection."""
 
     def __init__(self, pick_pod):
         self._pick_pod = pick_pod
-        self._http = httpx.Client(trust_env=False, timeout=PATIENCE_S)
+        self._own = threading.local()
 
     def post(self, path, json):
-        return self._http.post(f"http://{self._pick_pod()}:3000{path}", json=json)
+        own = self._own
+        if not hasattr(own, "http") or own.http.is_closed:
+            url = f"http://{self._pick_pod()}:3000"
+            own.http = httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE_S)
+        reply = own.http.post(path, json=json)
+        if reply.headers.get("connection") == "close":
+            own.http.close()
+        return reply

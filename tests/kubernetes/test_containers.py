@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -42,6 +43,8 @@ def running(result, secrets, folder, mounts=None):
                 text = text.replace(old, new)
             here = ("--host=127.0.0.1", "--port=0")
             servers[name] = stack.enter_context(start(json.loads(text), secrets, folder, *here))
+            # With the signal that closes it, that makes two, which cut its delay short.
+            stack.callback(servers[name].send_signal, signal.SIGTERM)
             moved[f"//{name}:3000"] = servers[name].url.partition(":")[2]
         for name, server in servers.items():
             for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
@@ -61,6 +64,11 @@ def test_the_pipeline_answers_from_four_containers():
         scaler = result.spec("HorizontalPodAutoscaler", "reviews--scorer")
         metric = scaler["metrics"][0]["pods"]["metric"]["name"]
         wait_until(lambda: servers["reviews--scorer"].metric(metric) > 0, "the load is exported")
+
+        api.send_signal(signal.SIGTERM)  # Its proxies have yet to hear of it.
+        wait_until(lambda: api.get("/readyz").status_code == 503, "it is leaving")
+        reply = api.post("/review", {"text": "good"})
+        assert (reply.json()["is_positive"], reply.headers["connection"]) == (True, "close")
 
 
 def test_a_gpu_service_with_tls_and_secrets_is_printed_where_none_of_them_exist(tmp_path):

@@ -121,10 +121,10 @@ def test_releases_with_like_names_share_a_namespace_and_are_pruned_apart(cluster
     [
         ("readinessProbe", "readynessProbe", "unknown field"),
         ("name: scorer--scorer\n  labels", "name: Scorer_1\n  labels", "Invalid value"),
-        ("seconds: 10", "seconds: 1000", "terminationGracePeriodSeconds"),
+        ("- name: shm\n          mountPath", "- name: other\n          mountPath", "Not found"),
         ("automountServiceAccountToken: false", "hostNetwork: true", "PodSecurity"),
     ],
-    ids=["field", "name", "pause", "policy"],
+    ids=["field", "name", "volume", "policy"],
 )
 def test_a_broken_manifest_is_rejected(cluster, scorer, right, wrong, message):
     assert right in scorer.text

@@ -214,9 +214,9 @@ def test_pods_get_the_settings_that_are_in_force_and_no_secret_is_printed(tmp_pa
     container = result.container("outer--inner")
     expected = settings(here)
     assert expected["runners"]["Inner"]["methods"]["a"]["buckets"] == [4, 8]
+    expected["server"]["shutdown_delay_s"] = 10
     assert settings(environment(container, {"outer-secrets": secret})) == expected
-    pause_s = container["lifecycle"]["preStop"]["sleep"]["seconds"]
-    assert result.pod("outer--inner")["terminationGracePeriodSeconds"] > pause_s + 100 + 3 * 5
+    assert result.pod("outer--inner")["terminationGracePeriodSeconds"] > 10 + 100 + 3 * 5
     assert result.container("outer")["resources"] == {"requests": {"cpu": "2", "memory": "512Mi"}}
 
 

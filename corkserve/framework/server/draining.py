@@ -1,6 +1,8 @@
 """How an API server stops: it goes on listening, and refuses new work until the old is answered.
 
 A closed port would tell a load balancer nothing, and would reset the requests already on their way.
+Before that it may serve on for a while, closing each connection as it answers, so that clients
+which hold one open move to another server with no request refused.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corkserve.exceptions import Overloaded
 from corkserve.framework.server.exchange import Traffic
@@ -22,6 +24,8 @@ from corkserve.observability.logs import log
 from corkserve.runners.pool.pool import WorkerPool
 
 _STILL_SERVED = ("/livez", "/healthz", "/v2/health/live", "/metrics")
+_READINESS = ("/readyz", "/v2/health/ready")
+_CLOSE = (b"connection", b"close")
 _POLL_S = 0.02
 _DISCARD_S = 1.0  # How long a refused request's body is waited for.
 _REASON = "shutting_down"
@@ -41,21 +45,27 @@ class Drain:
         self._pools = list(pools)
         self._close_other_doors = close_other_doors
         self._has_begun = False
+        self._refuses = False
 
     async def asgi(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._has_begun or scope["type"] == "lifespan":
             await self._app(scope, receive, send)
+        elif not (self._refuses or _asks_for(scope, _READINESS)):
+            await self._app(scope, receive, _closing(send))
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close", "code": 1012})
-        elif scope["method"] in ("GET", "HEAD") and scope["path"].endswith(_STILL_SERVED):
+        elif _asks_for(scope, _STILL_SERVED):
             await self._app(scope, receive, send)
         else:
             await _refuse(receive, send)
 
-    async def run(self, grace_s: float) -> float:
+    async def run(self, delay_s: float, grace_s: float) -> float:
         """Returns what is left of the grace period, once all is answered or that is over."""
         self._has_begun = True
         self._close_other_doors()
+        if delay_s:
+            await asyncio.sleep(delay_s)
+        self._refuses = True
         ends_s = time.monotonic() + grace_s
         # A timer, since uvicorn goes on to wait for requests whose bodies are still arriving.
         asyncio.get_running_loop().call_later(grace_s, self._give_up, grace_s)
@@ -76,22 +86,35 @@ class SupervisedServer(uvicorn.Server):
         super().__init__(config)
         self._drain = drain
         self._grace_s = grace_s
-        self._stopping: Future[None] = Future()
+        self._stopping: Future[float] = Future()
 
-    def stop(self) -> None:
+    def stop(self, delay_s: float = 0) -> None:
         """Drain, and then return from `serve`. Call it once, from any thread."""
-        self._stopping.set_result(None)
+        self._stopping.set_result(delay_s)
 
     async def main_loop(self) -> None:
         ticking = asyncio.create_task(super().main_loop())
-        await asyncio.wrap_future(self._stopping)
-        left_s = await self._drain.run(self._grace_s)
+        delay_s = await asyncio.wrap_future(self._stopping)
+        left_s = await self._drain.run(delay_s, self._grace_s)
         self.config.timeout_graceful_shutdown = math.ceil(left_s) + 1  # For the last replies.
         ticking.cancel()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
         yield  # Only the supervisor says when to stop.
+
+
+def _asks_for(scope: Scope, paths: tuple[str, ...]) -> bool:
+    return scope.get("method") in ("GET", "HEAD") and scope["path"].endswith(paths)
+
+
+def _closing(send: Send) -> Send:
+    async def send_closing(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), _CLOSE]}
+        await send(message)
+
+    return send_closing
 
 
 async def _refuse(receive: Receive, send: Send) -> None:
@@ -103,4 +126,4 @@ async def _refuse(receive: Receive, send: Send) -> None:
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(discard_body(), _DISCARD_S)
     error = Overloaded("The server is shutting down.", reason=_REASON)
-    await send_error(send, error, (b"connection", b"close"))
+    await send_error(send, error, _CLOSE)

@@ -76,7 +76,7 @@ async def _serve(
                 await pool.all_linked.wait()
         gc.freeze()  # A full collection over everything imported would stall every request.
         gc.set_threshold(_YOUNG_OBJECTS)
-        control.ready(server.stop)
+        control.ready(functools.partial(server.stop, deployment.settings.server.shutdown_delay_s))
 
     police.open = server.server_state.connections
     patrol = asyncio.create_task(police.patrol())
