@@ -21,6 +21,7 @@ Payload = tuple[bytes, Sequence[Buffer]]
 
 # Below this size, a frame of its own costs more than a copy.
 _RAW_BUFFER_MIN_BYTES = 16 * 1024
+_LARGE_PICKLE_BYTES = 1024 * 1024
 _PROTOCOL = 5
 PICKLE_START = b"\x80\x05"  # In msgpack, 0x80 is an empty map, and nothing can follow it.
 
@@ -39,7 +40,8 @@ def pack(value: Any, is_plain: bool = False, copy: bool = False) -> Payload:
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
             pass
     if "numpy" not in sys.modules:
-        return pickle.dumps(value, _PROTOCOL), ()
+        data = pickle.dumps(value, _PROTOCOL)
+        return (data, ()) if len(data) < _LARGE_PICKLE_BYTES else (PICKLE_START, (data,))
     buffers: list[Buffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -51,18 +53,22 @@ def pack(value: Any, is_plain: bool = False, copy: bool = False) -> Payload:
 
     file = io.BytesIO()
     _ArrayPickler(file, _PROTOCOL, buffer_callback=keep_inline).dump(value)
-    return file.getvalue(), buffers
+    data = file.getvalue()
+    return (data, buffers) if len(data) < _LARGE_PICKLE_BYTES else (PICKLE_START, (data, *buffers))
 
 
 def unpack(data: bytes, buffers: Sequence[Buffer], scratch: Scratch | None = None) -> Any:
     """Arrays in the result are views of `buffers`. Files in it are written to `scratch`, if any."""
     if data[:2] != PICKLE_START:
         return _decode(data)
+    pickled: Buffer = data
+    if data == PICKLE_START:  # A large one is the first buffer. In a message it would be copied.
+        pickled, buffers = buffers[0], buffers[1:]
     if scratch is None:
-        return pickle.loads(data, buffers=buffers)
+        return pickle.loads(pickled, buffers=buffers)
     token = destination.set(scratch)
     try:
-        return pickle.loads(data, buffers=buffers)
+        return pickle.loads(pickled, buffers=buffers)
     finally:
         destination.reset(token)
 

@@ -59,6 +59,11 @@ class Job(Request):
         self.rows_answered = 0
         self.credit = messages.STREAM_WINDOW
 
+    @property
+    def has_views(self) -> bool:
+        """Whether any buffer is an array's, and not just a large pickle."""
+        return len(self._buffers) > (self.call.data == PICKLE_START)
+
     def load(self) -> dict[str, Any]:
         """The arguments, as the caller sent them."""
         arguments = self.arguments

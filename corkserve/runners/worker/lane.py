@@ -167,7 +167,7 @@ class Lane:
                 f"{self.name} takes at most {policy.max_batch_size} rows a request "
                 f"(max_batch_size) and does not split larger ones, but this one has {rows}."
             )
-        if job.call.buffer_count and not self._batcher.shields(arguments):
+        if job.call.buffer_count and job.has_views and not self._batcher.shields(arguments):
             job.needs_copy, job.arguments = True, None
 
     def _refuse(self, refusal: Refusal) -> None:
