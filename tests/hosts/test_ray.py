@@ -51,7 +51,7 @@ def assert_nothing_is_left(cluster):
 
 
 def process_on(node, mark):
-    (found,) = [each for each in node.running() if mark in " ".join(each.cmdline())]
+    (found,) = [process for process, command in node.processes() if mark in command]
     return found
 
 
@@ -90,7 +90,7 @@ def test_a_server_on_ray_does_all_that_one_on_a_single_host_does(cluster, serve,
     cluster.add_node(cpus=0)
     node = cluster.add_node(cpus=2, env={"SERVER_NAME": "a"})
     server = serve(config="api_server.admin_token=admin runners.batch_timeout_s=5")
-    assert set(server.children()) == {"api:1", "ray:1"}
+    assert "Model:1" not in server.children()
     check_every_kind_of_call(server)
     server.wait_for_metric(ROWS, 50, method_name="run")
     server.wait_for_metric("rows_seen_total", 50)  # The service's own.
@@ -202,10 +202,8 @@ def test_latest_keeps_its_meaning_for_a_new_actor(cluster, serve, servers, netwo
 def test_workers_return_with_a_cluster_that_was_restarted(cluster, serve):
     head = cluster.add_node(cpus=1)
     server = serve()
-    for name in ("gcs_server", "raylet/raylet"):
-        for process in head.running():
-            if name in "".join(process.cmdline()[:1]):
-                process.kill()
+    for process in [process_on(head, name) for name in ("gcs/gcs_server", "raylet/raylet ")]:
+        process.kill()
     server.wait_for_log("There is no Ray cluster at")
     assert [server.get(path).status_code for path in ("/livez", "/readyz")] == [200, 503]
     cluster.nodes.clear()

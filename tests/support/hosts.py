@@ -75,21 +75,14 @@ class Host:
     def temporary_files(self):
         return os.listdir(f"/proc/{self._init.pid}/root{self.env['TMPDIR']}")
 
-    def running(self):
+    def processes(self):
+        """Each with its command line."""
         own = os.readlink(f"/proc/{self._init.pid}/ns/pid")
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 if os.readlink(f"/proc/{process.pid}/ns/pid") == own:
-                    found.append(process)
-        return found
-
-    def processes(self):
-        """Their command lines."""
-        found = []
-        for process in self.running():
-            with contextlib.suppress(psutil.Error):
-                found.append(process.cmdline())
+                    found.append((process, " ".join(process.cmdline())))
         return found
 
     def cut_off(self):

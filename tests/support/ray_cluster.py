@@ -16,6 +16,7 @@ _ENV = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "2000",
     "RAY_health_check_failure_threshold": "2",
+    "RAY_raylet_liveness_self_check_interval_ms": "2000",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
 }
 _LOOK = """
@@ -56,7 +57,7 @@ class Cluster:
     def leftovers(self):
         """What corkserve has on the nodes: processes and temporary folders."""
         nodes = [node for node in self.nodes if not node.is_lost]
-        commands = [" ".join(command) for node in nodes for command in node.processes()]
+        commands = [command for node in nodes for _, command in node.processes()]
         ours = [each for each in commands if "corkserve.runners" in each or "ray::Host" in each]
         return ours + [n for node in nodes for n in node.temporary_files() if "corkserve" in n]
 

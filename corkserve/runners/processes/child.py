@@ -68,10 +68,11 @@ class Control:
 
 def clear_away(run_folder: Path) -> None:
     """Workers die with their supervisor, but what they started would not."""
-    for path in run_folder.glob("*.pulse"):
-        if int(path.stem) != os.getpid():
-            with contextlib.suppress(OSError):
-                os.killpg(int(path.stem), signal.SIGKILL)
+    with contextlib.suppress(FileNotFoundError):  # Another of its processes was quicker.
+        for path in run_folder.glob("*.pulse"):
+            if int(path.stem) != os.getpid():
+                with contextlib.suppress(OSError):
+                    os.killpg(int(path.stem), signal.SIGKILL)
     shutil.rmtree(run_folder, ignore_errors=True)
 
 

@@ -12,11 +12,10 @@ from urllib.parse import urlsplit
 import ray
 
 from corkserve._version import __version__
-from corkserve.configuration.settings import ResourceSettings
 from corkserve.exceptions import ConfigurationError
 from corkserve.runners.processes.plan import ProcessPlan
 from corkserve.runners.ray.host import Host
-from corkserve.runners.ray.plan import RayPlan
+from corkserve.runners.ray.plan import CrewPlan, RayPlan
 
 _CONNECT_S = 5.0
 # uvloop starts a child by a fork that runs Python, which is not safe among Ray's threads.
@@ -34,14 +33,15 @@ def connect(plan: RayPlan) -> None:
     signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without draining.
 
 
-def start_actor(plan: ProcessPlan, resources: ResourceSettings) -> Any:
+def start_actor(plan: ProcessPlan, crew: CrewPlan) -> Any:
     """It belongs to this process, so Ray ends it however this process ends."""
     options = {
-        "num_cpus": resources.cpu,
-        "num_gpus": resources.gpu,
-        "memory": resources.memory,
+        "num_cpus": crew.resources.cpu,
+        "num_gpus": crew.resources.gpu,
+        "memory": crew.resources.memory,
         "max_restarts": -1,
-        "scheduling_strategy": "SPREAD",  # So that a node takes few of a runner's workers with it.
+        # Spread, a lost node takes few of them. But only Ray's default spares the nodes with GPUs.
+        "scheduling_strategy": "SPREAD" if crew.most > 1 else "DEFAULT",
     }
     return ray.remote(Host).options(**options).remote(__version__, pickle.dumps(plan))
 

@@ -20,12 +20,16 @@ class Crew:
     def __init__(self, plan: CrewPlan, grace_s: float, hire: Callable[[int], Member]) -> None:
         self.name = plan.name
         self.members: list[Member] = []
-        self._plan = plan
+        self.plan = plan
         self._grace_s = grace_s
         self._hire = hire
         self._leaving: dict[int, asyncio.Task[None]] = {}  # By index, which is not free until then.
         self._autoscaler = Autoscaler(plan.fewest, plan.most, plan.scale_down_delay_s)
         self._said: dict[Member, str] = {}
+
+    @property
+    def demand(self) -> tuple[bool, float]:
+        return bool(self.plan.resources.gpu), self.plan.resources.cpu or 0
 
     @property
     def is_up(self) -> bool:
@@ -70,7 +74,7 @@ class Crew:
         await asyncio.gather(*self._leaving.values())
 
     def _waiting(self, member: Member) -> str:
-        needs = self._plan.resources
+        needs = self.plan.resources
         amounts = {"CPU": needs.cpu, "GPU": needs.gpu, "GiB": (needs.memory or 0) / _GIB}
         listed = ", ".join(f"{amount:.3g} {unit}" for unit, amount in amounts.items() if amount)
         return (

@@ -57,7 +57,9 @@ class _Driver:
         for plan in self._plan.crews:
             hire = functools.partial(Member, plan, self._folder, ledger)
             self._crews.append(Crew(plan, self._plan.grace_s, hire))
-            self._crews[-1].resize(plan.workers)
+        # Those that are hard to place go first, or others could take the CPUs beside their GPUs.
+        for crew in sorted(self._crews, key=lambda crew: crew.demand, reverse=True):
+            crew.resize(crew.plan.workers)
         while not all(crew.is_up for crew in self._crews):
             for member in (member for crew in self._crews for member in crew.members):
                 if member.failure:

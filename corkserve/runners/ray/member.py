@@ -39,13 +39,13 @@ class Member:
         self.address: Address | None = None
         self.load = 0.0
         self.failure = ""
-        self._resources = crew.resources
+        self._crew = crew
         self._folder = folder
         self._count_restart = restart_counter(ledger, plan)
         self._unheard_since_s: float | None = time.monotonic()
         self._actor_id = ""
         self._mirror: MetricsMirror | None = None
-        self._actor = cluster.start_actor(self._plan, self._resources)
+        self._actor = cluster.start_actor(self._plan, self._crew)
         self._following = asyncio.create_task(self._follow())
 
     @property
@@ -86,7 +86,7 @@ class Member:
                 self.failure = f"{self.name} cannot run on Ray. {error}"
                 ray.kill(self._actor)
                 await asyncio.sleep(_RETRY_S)
-                self._actor = cluster.start_actor(self._plan, self._resources)
+                self._actor = cluster.start_actor(self._plan, self._crew)
             await asyncio.sleep(roster.POLL_S)
 
     def _hear(self, news: News) -> None:
