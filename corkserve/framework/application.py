@@ -100,7 +100,13 @@ class Application:
         return [runner for top in (self.entry, *self.peers) for runner in callers_first(top)]
 
     def runner(self, name: str) -> RunnerDescription:
-        return next(runner for runner in self.runners if runner.name == name)
+        for runner in self.runners:
+            if runner.name == name:
+                return runner
+        raise ConfigurationError(
+            f"{self.shown_name} had a runner named {name!r} when the server started, and has none "
+            "in this process. Restart the server, with the same code on every host."
+        )
 
     def hosting(self, runner_name: str) -> Application:
         """What a runner server shows over HTTP: only the pages that every server has."""

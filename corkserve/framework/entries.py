@@ -6,6 +6,7 @@ only once the target's folder is on the path.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import pickle
 from collections.abc import Mapping
@@ -57,6 +58,17 @@ def drive_ray(plan: RayPlan, _index: int, control: Control) -> None:
     from corkserve.runners.ray.driver import run_driver
 
     run_driver(plan, control)
+
+
+def serve_shipped_folder(
+    folder_name: str, deployment: bytes, name: str, index: int, control: Control
+) -> None:
+    """An app or a model is named after its folder, and Ray gives its copy another name."""
+    link = control.run_folder / "target" / folder_name
+    link.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # An earlier worker made it.
+        link.symlink_to(Path.cwd())
+    serve_runner(Target(str(link), Path()), deployment, name, index, control)
 
 
 def serve_runner(

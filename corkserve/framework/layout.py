@@ -81,6 +81,7 @@ def lay_out(application: Application, flags: Flags, folder: Path, part: Part = W
         is_on_ray=is_on_ray,
         hosted=hosted.name if hosted else None,
         credentials=_credentials(is_on_ray, bool(hosted or remotes)),
+        model_versions={model.runner: str(model.version) for model in application.models},
     )
     deployment.metrics_folder.mkdir()
     for route in application.routes:

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import os
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 
 from corkserve.configuration.environment import HOME_VARIABLES
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.application import Application
-from corkserve.framework.entries import Target, drive_ray, serve_runner
+from corkserve.framework.entries import Target, drive_ray, serve_runner, serve_shipped_folder
 from corkserve.framework.layout import Layout
 from corkserve.framework.targets import locate
 from corkserve.observability.meters import identity_labels
@@ -35,11 +36,15 @@ def plan_driver(
     deployment = layout.deployment
     folder, module, attribute, is_adapter = locate(*target)
     # Ray copies the target's folder to each node, and starts the worker in it.
-    shipped = Target("." if is_adapter else f"{module}:{attribute}", Path())
+    serve: Callable[..., None] = (
+        functools.partial(serve_shipped_folder, folder.name)
+        if is_adapter
+        else functools.partial(serve_runner, Target(f"{module}:{attribute}", Path()))
+    )
     shared, crews = _passed_on(folder) | env, []
     for name, environments in layout.environments.items():
         declared = {key: os.environ[key] for key in application.wanted(name) if key in os.environ}
-        crews.append(_crew(shipped, name, deployment, environments[0] | declared | shared))
+        crews.append(_crew(serve, name, deployment, environments[0] | declared | shared))
     ray = RayPlan(address, folder, deployment.settings.server.graceful_shutdown_s, crews)
     own = {name: value for name, value in _RAY_DEFAULTS.items() if name not in os.environ}
     labels = identity_labels(deployment.service_name, "ray")
@@ -47,7 +52,9 @@ def plan_driver(
     return dataclasses.replace(plan, leads_workers=True, stop_rank=1)
 
 
-def _crew(target: Target, name: str, deployment: Deployment, env: Environment) -> CrewPlan:
+def _crew(
+    serve: Callable[..., None], name: str, deployment: Deployment, env: Environment
+) -> CrewPlan:
     settings, workers = deployment.settings.runners[name], deployment.workers[name]
     fewest = settings.min_workers or min(workers, settings.max_workers or workers)
     most = settings.max_workers or max(workers, fewest)
@@ -58,7 +65,7 @@ def _crew(target: Target, name: str, deployment: Deployment, env: Environment) -
         )
     return CrewPlan(
         name,
-        functools.partial(serve_runner, target, pickle.dumps(deployment), name),
+        functools.partial(serve, pickle.dumps(deployment), name),
         env,
         identity_labels(deployment.service_name, name),
         one_workers_share(settings.resources, workers),

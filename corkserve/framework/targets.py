@@ -54,7 +54,7 @@ def locate(target: str, working_dir: Path) -> Location:
     folder = working_dir.resolve()
     # Not resolved: a file that is a link, as in a mounted ConfigMap, keeps its name and neighbours.
     path = Path(os.path.normpath(folder / place))
-    if path == folder or _is_project(path):
+    if path.resolve() == folder or _is_project(path):
         if not attribute and (adapter := find_adapter(path)):
             return Location(path, adapter, "", is_adapter=True)
         place, _, named = _service_of_folder(path).partition(":")

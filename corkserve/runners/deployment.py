@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from corkserve.configuration.settings import BatchingSettings, RunnerSettings, Settings
 from corkserve.dispatcher import BatchPolicy
 from corkserve.runners.description import MethodDescription
+from corkserve.runners.link.identity import Identity
 
 if TYPE_CHECKING:
     from corkserve.runners.link.address import Address
@@ -36,10 +37,16 @@ class Deployment:
     is_on_ray: bool = False  # All are, and the roster says where.
     hosted: str | None = None  # The runner that this server offers to others.
     credentials: Credentials | None = None  # If there are links between hosts.
+    model_versions: Mapping[str, str] = field(default_factory=dict)  # By runner.
 
     @property
     def metrics_folder(self) -> Path:
         return self.folder / METRICS_FOLDER
+
+    def identity(self, runner_name: str) -> Identity:
+        is_top = runner_name == self.name or runner_name in self.peers
+        version = self.model_versions.get(runner_name, "")
+        return Identity(runner_name, version, "" if is_top else self.name)
 
     def reaches(self, runner_name: str) -> bool:
         """False for a runner that only a runner server calls, and whose address only that has."""

@@ -39,10 +39,14 @@ destination: ContextVar[Scratch | None] = ContextVar("destination", default=None
 
 @dataclass(frozen=True)
 class FileContents:
-    """An upload on its way to a method, which sees a `Path`; or a `Path` that a method returned."""
+    """A file on its way: an upload, or what a `Path` named. A method sees it as a `Path`."""
 
     name: str
     data: bytes
+
+    @classmethod
+    def read(cls, path: Path) -> FileContents:
+        return cls(path.name, path.read_bytes())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self.name, self.data)

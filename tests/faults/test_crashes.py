@@ -132,7 +132,9 @@ def test_hung_workers_are_replaced_and_slow_ones_are_not(tmp_path):
         server.wait_for_log("is ready again")
         assert ask(server, "a").result().json() == ["a"]
 
-        server.children()["Model:1"].suspend()  # While it is idle, so this call never starts.
+        worker = server.children()["Model:1"]
+        worker.suspend()  # While it is idle, so this call never starts.
+        wait_until(lambda: worker.status() == "stopped", "the signal has arrived")
         assert server.post("/once", {"row": "b"}).text == "b"
         assert server.metric(RESTARTS) == 2
 

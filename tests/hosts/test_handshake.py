@@ -14,6 +14,7 @@ import msgspec
 
 from corkserve.runners.link import messages
 from corkserve.runners.link.handshake import OPENING_BYTES, Opening
+from corkserve.runners.link.identity import Identity
 from tests.hosts.conftest import TOKEN
 from tests.support.tls import certificate
 
@@ -107,7 +108,7 @@ def test_a_worker_without_the_token_is_sent_no_call(servers):
     def pretend(sock):
         sock.sendall(sock.recv(OPENING_BYTES) + b"c" * 32)
         proof = sock.recv(64)[32:]  # Its own proof, sent back to it.
-        sock.sendall(proof + struct.pack("<16s256p", b"", b"Model") + frame(messages.Hello(1)))
+        sock.sendall(proof + bytes(16) + Identity("Model").pack() + frame(messages.Hello(1)))
         heard.append(read_to_end(sock))
 
     with listening(pretend) as port:

@@ -132,6 +132,23 @@ def test_no_request_is_lost_as_runner_servers_are_renewed_stopped_and_killed(ser
     assert callers.faults == []
 
 
+def test_a_runner_server_may_return_with_another_count_of_workers(servers):
+    port = f"--port={free_port()}"
+    first = servers.runner("a", port, config="runners.workers=2")
+    api = servers.api(first.address)
+    wait_for_workers(api, 2)
+    assert first.stop() == 0
+    wait_until(lambda: "Connection refused" in api.get("/readyz").text, "the reason is given")
+    api.wait_for_log(r"WARNING.*Cannot link to Model")
+    second = servers.runner("b", port)
+    wait_for_workers(api, 1)
+    assert second.stop() == 0
+    servers.runner("c", port, config="runners.workers=2")
+    wait_for_workers(api, 2)
+    assert api.post("/run", {"rows": ["x"]}).json() == ["x c"]
+    assert api.stop() == 0
+
+
 def test_a_stopping_runner_server_answers_what_it_has_accepted(servers):
     runner = servers.runner("a")
     api = servers.api(runner.address)

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import corkserve
+from tests.hosts.test_identity import REQUEST
 from tests.hosts.test_loopback import check_every_kind_of_call, wait_for_workers
 from tests.support.callers import Callers
 from tests.support.ray_cluster import Cluster
 from tests.support.serving import wait_until
+from tests.support.triton import ONE_FLOAT, write_model
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(400)]
 
@@ -172,6 +174,26 @@ def test_services_call_each_other_with_the_resources_they_ask_for(cluster, serve
     assert_nothing_is_left(cluster)
 
 
+def test_an_app_or_a_model_keeps_the_name_of_its_folder(cluster, serve, servers):
+    cluster.add_node(cpus=0), cluster.add_node(cpus=2)
+    write_model(servers.folder / "twice", f'name: "twice" backend: "python" {ONE_FLOAT}')
+    (servers.folder / "echo").mkdir()
+    (servers.folder / "echo/input_schema.py").write_text(
+        'INPUT_SCHEMA = {"x": {"datatype": "FP32", "required": True, "shape": [1], "example": [1]}}'
+    )
+    (servers.folder / "echo/app.py").write_text(
+        "class InferlessPythonModel:\n"
+        "    def initialize(self): pass\n"
+        "    def infer(self, inputs): return {'y': 2 * inputs['x']}\n"
+    )
+    for name in ("twice", "echo"):
+        server = serve(name)
+        reply = server.post(f"/v2/models/{name}/infer", REQUEST)
+        assert reply.json()["outputs"][0]["data"] == [2]
+        assert server.stop() == 0
+    assert_nothing_is_left(cluster)
+
+
 def test_latest_keeps_its_meaning_for_a_new_actor(cluster, serve, servers, network):
     cluster.add_node(cpus=0)
     node = cluster.add_node(cpus=1)
@@ -236,6 +258,7 @@ def test_what_keeps_a_server_from_starting_is_named_and_nothing_is_left(
     (servers.folder / "needy.py").write_text(f"{source}\nopen('weights.bin').close()\n")
     log = failure(target="needy:Model")
     assert re.search(r"No such file.*weights.bin.*\n.*on the node 10.*\.gitignore", log)
+    assert "asyncio" not in log
 
     older = network.folder / "older"
     shutil.copytree(Path(corkserve.__file__).parent, older / "corkserve")

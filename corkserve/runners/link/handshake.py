@@ -19,7 +19,7 @@ import socket
 import ssl
 import struct
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from corkserve.configuration.settings import SslSettings
 from corkserve.runners.link import messages
@@ -31,6 +31,7 @@ from corkserve.runners.link.credentials import (
     caller_tls,
     worker_tls,
 )
+from corkserve.runners.link.identity import IDENTITY_BYTES, Identity
 from corkserve.runners.link.turns import Turns
 
 MAGIC = b"\x00cork\r\n\xff"  # Starts no HTTP request, TLS record or frame of a link.
@@ -38,7 +39,7 @@ _OPENING = struct.Struct("<8sH??HH")
 OPENING_BYTES = _OPENING.size
 _SECRET_BYTES = 32  # Of a challenge, and of a proof.
 _REFUSED = bytes(_SECRET_BYTES)
-_IDENTITY = struct.Struct("<16s256p")  # Of the process, and the name of its runner.
+_PROCESS_ID_BYTES = 16
 
 
 class LinkRefused(ConnectionError):
@@ -82,15 +83,15 @@ class Proven(NamedTuple):
     """A connection to a worker that has shown that it has the token."""
 
     turns: Turns
-    identity: bytes  # The same by whatever address the worker is reached.
+    process_id: bytes  # The same by whatever address the worker is reached.
 
 
 class Caller:
     """The caller's side, for the workers of one runner."""
 
-    def __init__(self, credentials: Credentials, runner_name: str) -> None:
+    def __init__(self, credentials: Credentials, wanted: Identity) -> None:
         self._credentials = credentials
-        self._runner_name = runner_name
+        self._wanted = wanted
 
     async def open(
         self, sock: socket.socket, address: Address, worker: int, on_count: Callable[[int], None]
@@ -127,25 +128,24 @@ class Caller:
         if not hmac.compare_digest(await turns.read(_SECRET_BYTES), _proof(token, b"worker", said)):
             between = ", and let nothing between them end TLS" if tls else ""
             raise LinkRefused(f"the two ends differ in {TOKEN_VARIABLE}. Give both one{between}")
-        identity, name = _IDENTITY.unpack(await turns.read(_IDENTITY.size))
-        if name != self._runner_name.encode()[:255]:
-            raise LinkRefused(
-                f"that server runs {name.decode(errors='replace')!r}. Check --depends"
-            )
-        return cast(bytes, identity)
+        process_id = await turns.read(_PROCESS_ID_BYTES)
+        found = Identity.unpack(await turns.read(IDENTITY_BYTES))
+        if objection := self._wanted.objection_to(found):
+            raise LinkRefused(objection)
+        return process_id
 
 
 class Greeter:
     """The worker's side."""
 
     def __init__(
-        self, credentials: Credentials, runner_name: str, workers: int, tls: SslSettings | None
+        self, credentials: Credentials, identity: Identity, workers: int, tls: SslSettings | None
     ) -> None:
         self._token = credentials.token
         self._tls: ssl.SSLContext | None
         self._tls, self._certificate = worker_tls(tls) if tls else (None, b"")
         self._opening = Opening(messages.VERSION, tls is not None, workers=workers)
-        self._identity = _IDENTITY.pack(secrets.token_bytes(16), runner_name.encode())
+        self._introduction = secrets.token_bytes(_PROCESS_ID_BYTES) + identity.pack()
 
     async def admit(self, sock: socket.socket, theirs: Opening) -> Turns:
         loop, ours = asyncio.get_running_loop(), self._opening
@@ -162,7 +162,7 @@ class Greeter:
             if not hmac.compare_digest(proof, _proof(self._token, b"caller", said)):
                 turns.transport.write(_REFUSED)
                 raise LinkRefused(f"it does not have this server's {TOKEN_VARIABLE}")
-            turns.transport.write(_proof(self._token, b"worker", said) + self._identity)
+            turns.transport.write(_proof(self._token, b"worker", said) + self._introduction)
         except BaseException:
             turns.transport.close()
             raise

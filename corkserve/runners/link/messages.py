@@ -49,6 +49,7 @@ class Hello(_Record, tag=0):
 
     version: int
     wants_load: bool = False
+    wants_files: bool = False  # A `Path` within a result is to come as its contents.
 
 
 class Call(_Record, tag=1):

@@ -7,14 +7,16 @@ the same bytes. Links join only processes of one deployment: no client's bytes a
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from corkserve.runners.files import Scratch, destination
+from corkserve.runners.files import FileContents, Scratch, destination
 
 Buffer = bytes | bytearray | memoryview
 Payload = tuple[bytes, Sequence[Buffer]]
@@ -29,17 +31,20 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
 
 
-def pack(value: Any, is_plain: bool = False, copy: bool = False) -> Payload:
+def pack(
+    value: Any, is_plain: bool = False, copy: bool = False, with_files: bool = False
+) -> Payload:
     """Serialise `value`. Without `copy` the buffers are views, and must not change until sent.
 
     `is_plain` says that only what JSON can tell apart matters, so a tuple may arrive as a list.
+    `with_files` sends the contents of each `Path` in it that names a file.
     """
     if is_plain:
         try:
             return _encode(value), ()
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
             pass
-    if "numpy" not in sys.modules:
+    if "numpy" not in sys.modules and not with_files:
         data = pickle.dumps(value, _PROTOCOL)
         return (data, ()) if len(data) < _LARGE_PICKLE_BYTES else (PICKLE_START, (data,))
     buffers: list[Buffer] = []
@@ -52,7 +57,8 @@ def pack(value: Any, is_plain: bool = False, copy: bool = False) -> Payload:
         return False
 
     file = io.BytesIO()
-    _ArrayPickler(file, _PROTOCOL, buffer_callback=keep_inline).dump(value)
+    pickler = _FilePickler if with_files else _ArrayPickler
+    pickler(file, _PROTOCOL, buffer_callback=keep_inline).dump(value)
     data = file.getvalue()
     return (data, buffers) if len(data) < _LARGE_PICKLE_BYTES else (PICKLE_START, (data, *buffers))
 
@@ -96,6 +102,13 @@ class _ArrayPickler(pickle.Pickler):
         if torch is not None and isinstance(value, torch.Tensor) and value.layout is torch.strided:
             return _reduce_tensor(torch, value)
         return NotImplemented
+
+
+class _FilePickler(_ArrayPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Path) and os.path.isfile(value):
+            return FileContents.read(value).__reduce__()
+        return super().reducer_override(value)
 
 
 def _rebuild_array(buffer: Buffer, dtype: str, shape: tuple[int, ...]) -> Any:

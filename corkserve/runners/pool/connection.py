@@ -41,6 +41,7 @@ class Loss(NamedTuple):
 
 class Owner(Protocol):
     has_choice: bool
+    wants_files: bool
 
     def on_greeted(self, connection: Connection) -> None: ...
     def on_closing(self, connection: Connection) -> None: ...
@@ -126,7 +127,7 @@ class Connection(Link):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         cast(asyncio.Transport, transport).set_write_buffer_limits(_MOST_UNREAD_BYTES)
-        self.send(Hello(messages.VERSION, self._owner.has_choice))
+        self.send(Hello(messages.VERSION, self._owner.has_choice, self._owner.wants_files))
 
     def pause_writing(self) -> None:
         self._is_backed_up = True

@@ -34,6 +34,7 @@ class MethodClient:
     def __init__(self, pool: WorkerPool, method: MethodDescription, deployment: Deployment) -> None:
         self._name = method.name
         self._connections = pool.connections
+        self._sends_files = pool.sends_files
         self.adopt(pool, method, deployment)
         self._label = f"{pool.name}.{method.name}"
         max_rows = deployment.settings.server.limits.request_rows
@@ -66,7 +67,7 @@ class MethodClient:
             if is_large and len(self._connections) > 1:
                 self._spread(call, arguments, self.router, self._batcher)
                 return
-        self._send(call, pack(arguments, is_plain))
+        self._send(call, pack(arguments, is_plain, False, self._sends_files))
 
     def recover(self, call: Call, loss: Loss) -> None:
         """The call's worker has died, or cannot be reached.
@@ -140,7 +141,8 @@ class MethodClient:
         payloads, start = [], 0
         try:
             for rows in shares.values():
-                payloads.append(pack(batcher.cut(arguments, start, start + rows)))
+                share = batcher.cut(arguments, start, start + rows)
+                payloads.append(pack(share, with_files=self._sends_files))
                 start += rows
         except Exception:
             for connection, rows in shares.items():

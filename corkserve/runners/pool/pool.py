@@ -29,10 +29,15 @@ class WorkerPool:
     """Keeps a link open to each worker. Use it from one event loop."""
 
     def __init__(
-        self, runner: RunnerDescription, deployment: Deployment, only: Dial | None = None
+        self,
+        runner: RunnerDescription,
+        deployment: Deployment,
+        only: Dial | None = None,
+        wants_files: bool = False,
     ) -> None:
-        """With `only`, that is the one way to a worker."""
+        """With `only`, that is the one way to a worker. A method, as a caller, `wants_files`."""
         self.name = runner.name
+        self.wants_files = wants_files
         self.settings = deployment.settings.runners[runner.name]
         self.connections: list[Connection] = []  # Those that take calls.
         # Has been true at least once. On other hosts, where workers come and go, one is enough.
@@ -48,6 +53,7 @@ class WorkerPool:
 
             self._remote = remote.RemoteWorkers(deployment, runner.name, self.links)
         self.has_choice = len(self._dials) != 1
+        self.sends_files = wants_files and self._remote is not None  # Here, a name is enough.
         self._is_open = False
         self._tasks: list[asyncio.Task[None]] = []
         self._retired: list[Connection] = []

@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import anyio
+
 from corkserve.observability.logs import log
 from corkserve.runners import roster
 from corkserve.runners.deployment import Deployment
@@ -38,19 +40,38 @@ class _Server(NamedTuple):
         return str(self.address) if ip == self.address.host else f"{self.address} ({ip})"
 
 
+class _Trouble(NamedTuple):
+    weight: int  # A fault that someone must mend, then a server that will come, then the rest.
+    text: str
+
+
+_LOADING = _Trouble(1, "")
+
+
 class RemoteWorkers:
     def __init__(self, deployment: Deployment, runner_name: str, links: Links) -> None:
         assert deployment.credentials is not None
-        self.problem = ""  # The latest reason for having no link, fit to show to anyone.
         self._deployment = deployment
         self._name = runner_name
         self._links = links
-        self._caller = Caller(deployment.credentials, runner_name)
+        self._caller = Caller(deployment.credentials, deployment.identity(runner_name))
         self._timeout_s = deployment.settings.runners[runner_name].heartbeat_timeout_s
         self._found: dict[Address, list[_Server]] = {}
         self._worker_counts: dict[_Server, int] = {}
-        self._by_identity: dict[bytes, Connection] = {}
-        self._last_said: dict[Address | _Server, str] = {}
+        self._by_process: dict[bytes, Connection] = {}
+        self._troubles: dict[Address | _Server, _Trouble] = {}
+        self._linked: set[_Server] = set()  # As far as the log has said.
+
+    @property
+    def problem(self) -> str:
+        """The weightiest reason for having no link, fit to show to anyone."""
+        if not self._troubles:
+            return ""
+        what = "worker on Ray" if self._deployment.is_on_ray else "runner server"
+        worst = max(self._troubles.values())
+        if worst is _LOADING:
+            return f" Its {what} is loading."
+        return f" Its {what} cannot be linked to: {worst.text}."
 
     async def follow(self) -> None:
         deployment = self._deployment
@@ -85,7 +106,7 @@ class RemoteWorkers:
         except OSError as error:
             self._report(address, f"its name cannot be looked up: {error.strerror}")
             return
-        self._last_said.pop(address, None)
+        self._troubles.pop(address, None)
         self._found[address] = [_Server(address, each[0], each[4]) for each in found]
         self._relink()
 
@@ -93,7 +114,8 @@ class RemoteWorkers:
         servers = [server for found in self._found.values() for server in found]
         self._worker_counts = {server: self._worker_counts.get(server, 1) for server in servers}
         known = {*self._found, *servers}
-        self._last_said = {key: text for key, text in self._last_said.items() if key in known}
+        self._troubles = {key: each for key, each in self._troubles.items() if key in known}
+        self._linked &= known
         self._links.keep({each: functools.partial(self._dial, *each) for each in self._places()})
 
     def _on_count(self, server: _Server, count: int) -> None:
@@ -106,30 +128,32 @@ class RemoteWorkers:
         self, server: _Server, worker: int, make: Callable[[], Connection]
     ) -> Connection:
         while True:
-            turns, identity = await self._shake_hands(server, worker)
-            self._by_identity = {k: v for k, v in self._by_identity.items() if v.is_open}
-            twin = self._by_identity.get(identity)
+            turns, process_id = await self._shake_hands(server, worker)
+            self._by_process = {k: v for k, v in self._by_process.items() if v.is_open}
+            twin = self._by_process.get(process_id)
             if twin is None or twin.is_closing.is_set():
                 break
             turns.transport.close()  # One worker with two addresses, as with IPv4 and IPv6.
             await twin.is_closing.wait()
-        connection = self._by_identity[identity] = turns.become(make, self._timeout_s)
+        connection = self._by_process[process_id] = turns.become(make, self._timeout_s)
         connection.place = f"{self._name} at {server}"
-        if self._last_said.get(server) != "" and not self._deployment.is_on_ray:
+        if server not in self._linked and not self._deployment.is_on_ray:
             log.info("Linked to %s.", connection.place)
-        self._last_said[server] = self.problem = ""
+        self._linked.add(server)
+        self._troubles.pop(server, None)
         return connection
 
     async def _shake_hands(self, server: _Server, worker: int) -> Proven:
         try:
-            return await asyncio.wait_for(self._connect(server, worker), self._timeout_s)
+            with anyio.fail_after(self._timeout_s):  # `wait_for` can swallow a cancellation.
+                return await self._connect(server, worker)
         except NotReady:
-            self.problem = " Its runner server is loading."
+            self._troubles[server] = _LOADING
             raise
         except LinkRefused as refusal:
             self._report(server, str(refusal), is_fault=True)
             raise
-        except asyncio.TimeoutError:
+        except TimeoutError:
             self._report(server, f"it gave no answer in {self._timeout_s:g} s")
             raise ConnectionError from None
         except OSError as error:
@@ -150,11 +174,10 @@ class RemoteWorkers:
 
     def _report(self, where: Address | _Server, text: str, is_fault: bool = False) -> None:
         """Once, and not for each try. A server that comes or goes beside others is no alarm."""
-        if is_fault or not self.problem:
-            what = "worker on Ray" if self._deployment.is_on_ray else "runner server"
-            self.problem = f" Its {what} cannot be linked to: {text}."
-        if self._last_said.get(where) != text:
-            self._last_said[where] = text
-            has_others = any(map(self._links.is_up, self._places()))
+        trouble = _Trouble(2 if is_fault else 0, text)
+        if self._troubles.get(where) != trouble:
+            self._troubles[where] = trouble
+            self._linked -= {where}
+            has_others = any(self._links.is_up(at) for at in self._places() if at[0] != where)
             level = logging.ERROR if is_fault else logging.INFO if has_others else logging.WARNING
             log.log(level, "Cannot link to %s at %s: %s. Trying on.", self._name, where, text)

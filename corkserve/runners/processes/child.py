@@ -27,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 64 * 1024 * 1024
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_EVENT_LOOPS = ("uvloop/", os.path.join(os.path.dirname(os.__file__), "asyncio", ""))
 
 
 class Control:
@@ -117,7 +118,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 def _is_ours(filename: str) -> bool:
-    is_machinery = "importlib" in filename or filename.startswith("uvloop/")
+    is_machinery = "importlib" in filename or filename.startswith(_EVENT_LOOPS)
     return filename.startswith(_PACKAGE) or is_machinery or "concurrent/futures" in filename
 
 

@@ -69,9 +69,10 @@ class Entrance:
 
 def _greeter(deployment: Deployment, runner_name: str) -> Greeter | None:
     credentials, tls = deployment.credentials, deployment.settings.server.ssl
+    identity = deployment.identity(runner_name)
     if credentials is not None and deployment.is_on_ray:  # Each worker has a port of its own.
-        return Greeter(credentials, runner_name, 1, None)
+        return Greeter(credentials, identity, 1, None)
     if credentials is not None and runner_name == deployment.hosted:
         workers = deployment.workers[runner_name]
-        return Greeter(credentials, runner_name, workers, tls if tls.enabled else None)
+        return Greeter(credentials, identity, workers, tls if tls.enabled else None)
     return None

@@ -16,6 +16,7 @@ from corkserve.runners.description import MethodDescription
 from corkserve.runners.files import FileContents
 from corkserve.runners.link.payload import Payload, pack
 from corkserve.runners.rows.batcher import Batcher
+from corkserve.runners.worker.job import Job
 from corkserve.runners.worker.run import Run, current_run
 
 Outcome = Payload | BaseException  # For one piece of a run.
@@ -65,19 +66,19 @@ class Execution:
 
     def finish(self, run: Run, output: Any, lengths: list[int] | None) -> list[Outcome]:
         if isinstance(output, Path):
-            output = FileContents(output.name, output.read_bytes())
+            output = FileContents.read(output)
         shares = zip(self.split(run, output, lengths), run.pieces, strict=True)
         # A piece is still to be joined, and for that a tuple must stay a tuple.
         return [
-            self.serialise(share, job.call.wants_plain and stop - start == job.rows)
+            self.serialise(share, job, job.call.wants_plain and stop - start == job.rows)
             for share, (job, start, stop) in shares
         ]
 
-    def serialise(self, value: Any, is_plain: bool = False) -> Outcome:
+    def serialise(self, value: Any, job: Job, is_plain: bool = False) -> Outcome:
         if isinstance(value, BaseException):
             return value
         try:
-            return pack(value, is_plain, True)
+            return pack(value, is_plain, True, job.session.wants_files)
         except Exception as error:
             return InternalServerError(
                 f"The result of {self.name} cannot be sent out of its worker: {error}. "
@@ -88,7 +89,7 @@ class Execution:
         """Few models can take no rows at all, and the only right answer to none is none."""
         is_deliberate = isinstance(error, CorkserveException) and not error._is_public
         if run.pieces[0][0].is_empty and self._empty_result is not None and not is_deliberate:
-            return [self.serialise(self._empty_result())]
+            return [self.serialise(self._empty_result(), run.pieces[0][0])]
         raise error
 
 

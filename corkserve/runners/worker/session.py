@@ -59,6 +59,7 @@ class Session(Link):
     def __init__(self, sessions: Sessions, is_own: bool = False) -> None:
         super().__init__()
         self.is_own = is_own  # For this worker's calls to its own methods.
+        self.wants_files = False
         self.sessions = sessions
         self.jobs: dict[int, Job] = {}
 
@@ -99,6 +100,7 @@ class Session(Link):
         if hello.version != messages.VERSION:
             self.close()
             return
+        self.wants_files = hello.wants_files
         if hello.wants_load:
             self.sessions.arbiter.load_listeners.add(self)
         for lane in self.sessions.arbiter.lanes:

@@ -42,7 +42,7 @@ def _answer_whole(job: Job, shares: dict[int, Payload], execution: Execution) ->
     assert execution.batcher is not None
     try:
         in_order = [unpack(*shares[start]) for start in sorted(shares)]
-        outcome = execution.serialise(execution.batcher.join(in_order))
+        outcome = execution.serialise(execution.batcher.join(in_order), job)
     except Exception as error:
         outcome = error
     if isinstance(outcome, BaseException):

@@ -63,15 +63,15 @@ class Stream:
     def _cut(self, item: Any) -> _Step:
         if item is _EXHAUSTED:
             return []
-        execution = self._lane.execution
+        execution, jobs = self._lane.execution, [job for job, _, _ in self._run.pieces]
         if execution.batcher is None:
-            return [(execution.serialise(item), False)]
+            return [(execution.serialise(item, jobs[0]), False)]
         step: _Step = []
         shares = execution.split(self._run, item, self._lengths)
-        for share, endings in zip(shares, self._endings, strict=True):
+        for share, endings, job in zip(shares, self._endings, jobs, strict=True):
             chunk = endings.apply(share)
             is_last = endings.is_complete
-            step.append((None if is_last else execution.serialise(chunk), is_last))
+            step.append((None if is_last else execution.serialise(chunk, job), is_last))
         return step
 
     async def _emit(self, step: _Step) -> bool:

@@ -86,12 +86,12 @@ class Worker:
         cell = memoryview(bytearray(8)).cast("d") if pulse_cell is None else pulse_cell
         self._threads = Threads(self._loop, Pulse(cell, self._settings.batch_timeout_s))
         self._scratch = Scratch()
+        pools = [WorkerPool(each, deployment, wants_files=True) for each in runner.dependencies]
+        own_pool = WorkerPool(runner, deployment, self._dial_self, wants_files=True)
         self._downstream = {
-            each.name: Downstream(WorkerPool(each, deployment), self._loop, self._scratch, False)
-            for each in runner.dependencies
+            pool.name: Downstream(pool, self._loop, self._scratch, is_own=pool is own_pool)
+            for pool in (*pools, own_pool)
         }
-        own_pool = WorkerPool(runner, deployment, self._dial_self)
-        self._downstream[runner.name] = Downstream(own_pool, self._loop, self._scratch, True)
         self._entrance = Entrance(deployment, runner.name)
         self._sessions: Sessions | None = None
         self._tracing: Tracing | None = None
