@@ -25,6 +25,7 @@ Payload = tuple[bytes, Sequence[Buffer]]
 _RAW_BUFFER_MIN_BYTES = 16 * 1024
 _LARGE_PICKLE_BYTES = 1024 * 1024
 _PROTOCOL = 5
+_PATH = type(Path())
 PICKLE_START = b"\x80\x05"  # In msgpack, 0x80 is an empty map, and nothing can follow it.
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -44,9 +45,10 @@ def pack(
             return _encode(value), ()
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
             pass
-    if "numpy" not in sys.modules and not with_files:
-        data = pickle.dumps(value, _PROTOCOL)
-        return (data, ()) if len(data) < _LARGE_PICKLE_BYTES else (PICKLE_START, (data,))
+    if "numpy" not in sys.modules:
+        data = pickle.dumps(value, _PROTOCOL)  # In a third of the time of a pickler of our own.
+        if not (with_files and b"pathlib" in data):
+            return (data, ()) if len(data) < _LARGE_PICKLE_BYTES else (PICKLE_START, (data,))
     buffers: list[Buffer] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -106,7 +108,7 @@ class _ArrayPickler(pickle.Pickler):
 
 class _FilePickler(_ArrayPickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Path) and os.path.isfile(value):
+        if type(value) is _PATH and os.path.isfile(value):
             return FileContents.read(value).__reduce__()
         return super().reducer_override(value)
 
