@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+NOT_COMPILED := /tests/|/torch/testing/|/transformers/models/(?!auto|bert/|gpt2/)
 
 .PHONY: demo test test-full lint bench
 
@@ -28,7 +29,9 @@ bench: $(READY)
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(SUITES)
 
+# pip would compile on one core, and include packages' own tests and every model of transformers.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
+	-$(BIN)/python -m compileall -qq -j 0 -x '$(NOT_COMPILED)' $(VENV)/lib
 	touch $@

@@ -68,6 +68,11 @@ def is_gone(process):
         return True
 
 
+def is_listening(port):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
+
+
 def assert_nothing_is_left(server, processes, temporary):
     try:
         wait_until(lambda: all(map(is_gone, processes)), "every process is gone", patience_s=3)
@@ -75,7 +80,8 @@ def assert_nothing_is_left(server, processes, temporary):
         for process in processes:
             if not is_gone(process):
                 process.kill()
-    socket.create_server(("127.0.0.1", server.http.base_url.port)).close()
+    # A process shows as a zombie a moment before its last thread lets go of its sockets.
+    wait_until(lambda: not is_listening(server.http.base_url.port), "the port is closed", 3)
     assert not list(temporary.iterdir())
 
 
