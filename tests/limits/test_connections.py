@@ -87,7 +87,8 @@ def test_a_stream_that_is_read_outlasts_every_timeout(hasty):
 
 
 def test_pipelined_requests_are_not_all_read_at_once(hasty):
-    with Line(hasty, PROBE * 1100) as line:
+    # Under 32 KiB, to arrive in one read: each answer between two reads makes room for another.
+    with Line(hasty, b"GET /readyz HTTP/1.1\r\n\r\n" * 1100) as line:
         statuses = [answer.status for answer in iter(line.answer, None)]
     assert statuses == [200] * 1025
 
