@@ -1,0 +1,119 @@
+"""A folder as one file, to take to another machine.
+
+An archive holds only files and folders. Links are followed when packing and refused when
+unpacking, since a link is how an archive reaches outside its folder.
+"""
+
+from __future__ import annotations
+
+import lzma
+import os
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+from corkserve.adapters.store.tags import new_version
+from corkserve.exceptions import CorkserveException
+
+# The quickest level of each, since weights hardly shrink at any.
+_TAR_OPTIONS: dict[str, dict[str, Any]] = {
+    "tar": {"mode": "w"},
+    "gz": {"mode": "w:gz", "compresslevel": 1},
+    "bz2": {"mode": "w:bz2", "compresslevel": 1},
+    **{name: {"mode": "w:xz", "preset": 0} for name in ("xz", "bento", "bentomodel")},
+}
+FORMATS = (*_TAR_OPTIONS, "zip")
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError)
+# An encrypted zip, an unknown compression, a name with a NUL.
+_UNREADABLE = (RuntimeError, ValueError)
+
+
+def pack(folder: Path, archive: Path, format: str | None = None) -> None:
+    """Write the contents of `folder` to `archive`, which appears whole or not at all.
+
+    `format` is one of `FORMATS`. By default it is the archive's suffix, or else "gz".
+    """
+    if format is None:
+        format = archive.suffix[1:] if archive.suffix[1:] in FORMATS else "gz"
+    if format not in FORMATS:
+        raise CorkserveException(f"{format!r} is not one of the formats: {', '.join(FORMATS)}.")
+    if archive.resolve().is_relative_to(folder.resolve()):
+        raise CorkserveException(f"{archive} is inside the folder to export. Choose another path.")
+    draft = archive.parent / f".{new_version()}.partial"
+    try:
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                _write(folder, file, format)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(archive)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise CorkserveException(f"{archive} could not be written: {error}.") from None
+
+
+def _write(folder: Path, file: IO[bytes], format: str) -> None:
+    paths = [
+        Path(parent, name)
+        for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True)
+        for name in (*folders, *files)
+    ]
+    members = {str(path.relative_to(folder)): path for path in sorted(paths)}
+    if format == "zip":
+        with zipfile.ZipFile(file, "w", strict_timestamps=False) as zipped:
+            for name, path in members.items():
+                zipped.write(path, name)
+        return
+    with tarfile.open(fileobj=file, dereference=True, **_TAR_OPTIONS[format]) as tar:
+        for name, path in members.items():
+            tar.add(path, name, recursive=False)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Fill the empty `folder` from an archive in any of `FORMATS`, whatever its name.
+
+    Nothing is written outside `folder`. After an error, it may hold a part of the archive.
+    """
+    try:
+        # Not the other way round: a tar that ends with a .pt file looks like a zip too.
+        if tarfile.is_tarfile(archive):
+            _unpack_tar(archive, folder)
+        elif zipfile.is_zipfile(archive):
+            with zipfile.ZipFile(archive) as zipped:
+                zipped.extractall(folder)  # It makes no links, and drops ".." from names.
+        else:
+            raise tarfile.ReadError("it is not a tar or zip file")
+    except tarfile.FilterError as error:
+        raise CorkserveException(
+            f"{archive} is refused for its entry {error.tarinfo.name!r}. An archive may hold only "
+            "files and folders, with paths that stay inside it."
+        ) from None
+    except _DAMAGE + _UNREADABLE as error:
+        raise CorkserveException(
+            f"{archive} cannot be read ({error}). Export it or copy it again."
+        ) from None
+    except OSError as error:
+        raise CorkserveException(f"{archive} could not be unpacked: {error}.") from None
+
+
+def _unpack_tar(archive: Path, folder: Path) -> None:
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter=_files_and_folders)
+        # tarfile takes a cut or damaged header for the end, and stops before gzip's checksum.
+        padding = tar.fileobj.read(tarfile.RECORDSIZE * 1024)
+        if not padding or any(padding):
+            raise tarfile.ReadError("it is cut short or damaged")
+
+
+def _files_and_folders(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
+    if not (member.isfile() or member.isdir()):
+        raise tarfile.SpecialFileError(member)
+    return tarfile.data_filter(member, folder)
