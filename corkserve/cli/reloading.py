@@ -17,6 +17,8 @@ from corkserve.runners.processes.run_folder import FolderLost
 from corkserve.runners.processes.supervisor import Supervisor
 
 _FILE_CLOCK_S = 0.02  # The clock that dates files is up to two of the kernel's ticks behind.
+_TEST_FILES = ("test_*.py", "*_test.py", "conftest.py")
+_TEST_FOLDERS = {"test", "tests"}
 
 
 async def run_reloading(supervisor: Supervisor, folder: Path, stop: asyncio.Event) -> None:
@@ -41,8 +43,12 @@ class _Edits:
     """Tells the user's edits from the files that the service writes while it starts."""
 
     def __init__(self, folder: Path, stop: asyncio.Event) -> None:
-        sources = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".pbtxt"))
-        self._changes = watchfiles.awatch(folder, watch_filter=sources, stop_event=stop)
+        is_source = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".pbtxt"))
+
+        def is_served(change: watchfiles.Change, path: str) -> bool:
+            return is_source(change, path) and not _is_test(Path(os.path.relpath(path, folder)))
+
+        self._changes = watchfiles.awatch(folder, watch_filter=is_served, stop_event=stop)
         self._started_at = math.inf
         self._last_source: dict[Path, bytes | None] = {}
 
@@ -71,6 +77,10 @@ class _Edits:
         is_new = path not in self._last_source or self._last_source[path] != source
         self._last_source[path] = source
         return is_after_start or is_new
+
+
+def _is_test(path: Path) -> bool:
+    return any(map(path.match, _TEST_FILES)) or not _TEST_FOLDERS.isdisjoint(path.parts)
 
 
 def _changed_at(path: Path) -> float:

@@ -16,7 +16,12 @@ import click
 
 from corkserve.cli.options import F, Number, working_dir_option
 from corkserve.cli.triton_flags import ExplainsTritonFlags
-from corkserve.configuration.environment import DTYPE_VARIABLE, DTYPES, HOME_VARIABLES
+from corkserve.configuration.environment import (
+    DEVELOPMENT_VARIABLE,
+    DTYPE_VARIABLE,
+    DTYPES,
+    HOME_VARIABLES,
+)
 from corkserve.exceptions import MissingDependencyException
 from corkserve.framework.startup import entrypoints
 from corkserve.framework.startup.serve_options import (
@@ -120,7 +125,7 @@ async def _run(supervisor: Supervisor, watched: Target | None) -> None:
 @click.option(
     "--production/--development",
     default=True,
-    help="Production is the default. Development listens on loopback only.",
+    help="Production is the default. Development shows callers tracebacks, on loopback only.",
 )
 @reload_option
 @working_dir_option
@@ -182,6 +187,7 @@ def serve(target: str, production: bool, reload: bool, working_dir: Path, **give
     if given["ray"] is not None and importlib.util.find_spec("ray") is None:
         raise MissingDependencyException("--ray needs Ray. Install corkserve with its extra `ray`.")
     flags = flags_of(given)
+    os.environ[DEVELOPMENT_VARIABLE] = "" if production else "1"
     if not production:
         host, _ = flags.setdefault("http.host", ("127.0.0.1", "--development"))
         if not _is_loopback(host):

@@ -9,6 +9,7 @@ from pathlib import Path
 SERVER_FOLDER_VARIABLE = "_CORKSERVE_SERVER_FOLDER"
 GRPC_ADDRESS_VARIABLE = "_CORKSERVE_GRPC_ADDRESS"  # The supervisor has picked its port.
 METRICS_ADDRESS_VARIABLE = "_CORKSERVE_METRICS_ADDRESS"  # Likewise.
+DEVELOPMENT_VARIABLE = "_CORKSERVE_DEVELOPMENT"  # Not empty under `--development`.
 PIN_PREFIX = "latest-"  # Of the links in that folder which say what a model's `latest` is.
 HOME_VARIABLES = ("CORKSERVE_HOME", "BENTOML_HOME")
 DTYPE_VARIABLE = "CORKSERVE_DTYPE"  # What `--dtype` sets, for Hugging Face models.

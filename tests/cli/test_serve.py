@@ -1,4 +1,5 @@
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 
 import corkserve
 from corkserve.cli import main
+from corkserve.configuration.environment import DEVELOPMENT_VARIABLE
 from tests.support.serving import Server, serve_source
 
 SOURCE = """
@@ -46,14 +48,53 @@ def test_development_beats_the_configured_host(tmp_path):
         assert server.post("/greet", {"names": ["you"]}).json() == ["hello you"]
 
 
-def test_reload_follows_edits_and_outlives_a_broken_one(tmp_path):
+FAILING = """
+import corkserve
+
+@corkserve.service
+class Inner:
+    @corkserve.api
+    def divide(self, by: int) -> float:
+        return 1 / by
+
+@corkserve.service
+class Outer:
+    inner = corkserve.depends(Inner)
+
+    @corkserve.api(batchable=True)
+    def invert(self, rows: list[int]) -> list[float]:
+        return [self.inner.divide(row) for row in rows]
+"""
+
+
+def test_development_shows_the_traceback_through_every_service(tmp_path):
+    with serve_source(FAILING, tmp_path, "--development") as server:
+        reply = server.post("/invert", {"rows": [0]})
+    assert reply.status_code == 500
+    shown = reply.json()["error"]
+    assert shown.index("return 1 / by") < shown.index("self.inner.divide(row)")
+    assert "ZeroDivisionError" in shown
+
+
+def test_production_shows_no_traceback_though_a_development_server_started_it(tmp_path):
+    with serve_source(FAILING, tmp_path, env={DEVELOPMENT_VARIABLE: "1"}) as server:
+        reply = server.post("/invert", {"rows": [0]})
+    assert (reply.status_code, "ZeroDivision" in reply.text) == (500, False)
+
+
+def test_reload_follows_edits_but_not_of_tests_and_outlives_a_broken_one(tmp_path):
+    tmp_path = tmp_path / "tests"  # Only the folders within the project count.
+    (tmp_path / "tests").mkdir(parents=True)
     with serve_source(source(), tmp_path, "--reload") as server:
+        for name in ("a_test.py", "conftest.py", "test_service.py", "tests/data.yaml"):
+            (tmp_path / name).write_text("")
         (tmp_path / "service.py").write_text("def broken(:")
         server.wait_for_log(r"(?s)SyntaxError.*Waiting for a change")
         (tmp_path / "service.py").write_text(source("howdy"))
         server.wait_until_serving(2)
         assert server.post("/greet", {"names": ["you"]}).json() == ["howdy you"]
         assert server.stop() == 0
+    assert set(re.findall(r"([^/]+)' changed", server.log)) == {"service.py"}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from corkserve.exceptions import CorkserveException, RemoteException
 from corkserve.framework.codecs.base import Body, Codec, Headers, Response
 from corkserve.framework.codecs.errors import error_response
 from corkserve.framework.codecs.schemas import for_clients, for_openapi
+from corkserve.runners.rpc.failures import shown_traceback
 
 _PREFIX = "BentoService error handling API request: "  # Clients match on it.
 # BentoML answers these two ahead of the service, and so with an object.
@@ -52,7 +53,7 @@ class LegacyCodec(Codec):
         if status < 500:
             text = "" if status in (401, 403) else _PREFIX + text
         elif isinstance(error, CorkserveException) and not isinstance(error, RemoteException):
-            text = text if error._is_public else ""
+            text = text if error._is_public or shown_traceback(error) else ""
         return status, content_type, json.dumps(text).encode(), headers
 
     def input_schema(self) -> Schema:

@@ -13,7 +13,7 @@ from corkserve.exceptions import CorkserveException, InvalidArgument, Overloaded
 from corkserve.framework.codecs.base import Response
 from corkserve.framework.codecs.media import JSON
 from corkserve.runners.libraries import STARLETTE_ERROR, is_instance
-from corkserve.runners.rpc.failures import error_status
+from corkserve.runners.rpc.failures import error_status, shown_traceback
 
 _HIDDEN = "The server could not answer this request. Its log has the cause."
 _DENIED = "This request is not authorized."
@@ -90,7 +90,8 @@ def error_response(error: BaseException) -> Response:
     if isinstance(error, InvalidBody):
         body = {"error": message, "detail": error.detail}
     elif status >= 500:
-        body = {"error": message if is_public and message else _HIDDEN}
+        shown = message if is_public else shown_traceback(error) if status == 500 else ""
+        body = {"error": shown or _HIDDEN}
     elif status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         body = {"error": message if is_public and message else _DENIED}
     elif status == HTTPStatus.TOO_MANY_REQUESTS or isinstance(error, Overloaded):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 from http import HTTPStatus
 
 from corkserve import exceptions
+from corkserve.configuration.environment import DEVELOPMENT_VARIABLE
 from corkserve.exceptions import CorkserveException, Overloaded
 from corkserve.runners.libraries import loaded_class
 from corkserve.runners.rpc.messages import Failure
@@ -15,6 +18,28 @@ _MOST_PROBLEMS = 20
 
 def to_failure(message_id: int, error: BaseException) -> Failure:
     """This never raises, whatever a user's exception class does, since a caller is waiting."""
+    failure = _described(message_id, error)
+    if failure.status == 500 and os.environ.get(DEVELOPMENT_VARIABLE):
+        failure.traceback = _received_traceback(error) + _own_traceback(error)
+    return failure
+
+
+def shown_traceback(error: BaseException) -> str:
+    """What the caller sees of a 500 under `--development`. Otherwise it is empty."""
+    if not os.environ.get(DEVELOPMENT_VARIABLE):
+        return ""
+    return _received_traceback(error) or _own_traceback(error)
+
+
+def _received_traceback(error: BaseException) -> str:
+    return str(vars(error).get("_traceback", ""))
+
+
+def _own_traceback(error: BaseException) -> str:
+    return _text("".join(traceback.format_exception(error)))
+
+
+def _described(message_id: int, error: BaseException) -> Failure:
     if isinstance(error, loaded_class(("pydantic_core", "ValidationError"))):
         # It is a 400, as in BentoML. The values are left out, as they may be another caller's.
         problems = error.errors(include_input=False)[:_MOST_PROBLEMS]
@@ -39,7 +64,9 @@ def to_error(failure: Failure) -> CorkserveException:
             failure.message, reason=failure.reason, retry_after_s=failure.retry_after_s
         )
     kind: type[CorkserveException] = getattr(exceptions, failure.kind, exceptions.RemoteException)
-    return kind(failure.message, error_code=failure.status)
+    error = kind(failure.message, error_code=failure.status)
+    vars(error)["_traceback"] = failure.traceback
+    return error
 
 
 def status_of(error: BaseException) -> int:

@@ -128,6 +128,7 @@ class Failure(_Record, tag=7):
     message: str
     reason: str = ""
     retry_after_s: float = 0.0
+    traceback: str = ""  # Only under `--development`.
 
 
 class LoadReport(_Record, tag=8):
