@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from corkserve import validators as validators
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
     from corkserve.dispatcher import CorkDispatcher as CorkDispatcher
+    from corkserve.framework.alias.hook import alias_bentoml as alias_bentoml
     from corkserve.framework.clients import AsyncHTTPClient as AsyncHTTPClient
     from corkserve.framework.clients import SyncHTTPClient as SyncHTTPClient
     from corkserve.framework.codecs.descriptor import IODescriptor as IODescriptor
@@ -67,6 +68,7 @@ _EXPORTS = {
         *("huggingface", "onnx", "picklable_model", "pytorch", "sklearn", "torchscript"),
     ),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),
+    "corkserve.framework.alias.hook": ("alias_bentoml",),
     "corkserve.framework.clients": ("AsyncHTTPClient", "SyncHTTPClient"),
     "corkserve.framework.codecs.descriptor": ("IODescriptor",),
     "corkserve.framework.context": ("Context", "Cookie", "get_current_service", "server_context"),

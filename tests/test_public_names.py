@@ -11,6 +11,7 @@ EXPORTS = {
     "corkserve": """
         AsyncHTTPClient BatchContainer BatchPolicy Batched Context Cookie CorkDispatcher
         END_OF_STREAM Field IODescriptor Lengths Model Runnable Runner Service SyncHTTPClient Tag
+        alias_bentoml
         api asgi_app call_options depends exceptions get_current_service huggingface images
         importing io legacy metrics models mount_asgi_app on_deployment on_shutdown on_startup
         onnx openai picklable_model pytorch register_container runner_service sequence_slot

@@ -1,4 +1,4 @@
-"""One service's source on real BentoML and on corkserve, with only the import changed."""
+"""One service's source on real BentoML and on corkserve, with no edit."""
 
 import contextlib
 import os
@@ -109,7 +109,7 @@ def both(source, folder, target):
     for name in ("bentoml_side", "corkserve_side"):
         (folder / name).mkdir()
     with (
-        serve_source(for_corkserve(source), folder / "corkserve_side", target=target) as ours,
+        serve_source(source, folder / "corkserve_side", target=target) as ours,
         serve_with_bentoml(source, folder / "bentoml_side", target) as theirs,
     ):
         yield Pair(theirs, ours.http)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from corkserve.configuration.settings import STEP_SETTINGS, RunnerSettings
+from corkserve.framework.alias import hook
 from corkserve.framework.application import Application
 from corkserve.runners.deployment import Deployment, is_for_steps
 from corkserve.runners.description import MethodDescription
@@ -16,7 +17,7 @@ def summary(application: Application, deployment: Deployment) -> list[str]:
         )
     if deployment.hosted:
         paths.clear()
-    lines = []
+    lines = [hook.NOTICE] if hook.is_aliased() else []
     for runner in (each for each in application.runners if deployment.reaches(each.name)):
         addresses = deployment.remotes.get(runner.name)
         lines.append(f"{runner.name}: {_workers(runner.name, deployment)}")

@@ -13,14 +13,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from corkserve.configuration.build_file import build_files, find_build_file
 from corkserve.exceptions import ImportServiceError
+from corkserve.framework.alias.hook import if_written_for_bentoml
 from corkserve.framework.application import Application
 from corkserve.runners.rpc.classes import note_imported_classes
 
 if TYPE_CHECKING:
     from corkserve.framework.control.revision import ModelSource
 
-_BUILD_FILES = ("bentofile.yaml", "bentofile.yml")
 _INFERLESS = re.compile(rb"\bInferlessPythonModel\b|^\s*(import|from) inferless\b", re.MULTILINE)
 _TRITON_FILES = ("config.pbtxt", "[0-9]*/config.pbtxt", "[0-9]*/model.*")
 _TRITON_ADAPTER = "corkserve.adapters.triton.loader"
@@ -43,7 +44,8 @@ def load_target(target: str, working_dir: Path) -> Application:
             adapter = importlib.import_module(module_name)
             application: Application = adapter.load_application(model or folder)
             return application
-        module = _import(module_name, folder)
+        with if_written_for_bentoml(folder, module_name):
+            module = _import(module_name, folder)
         return _named(module, attribute) if attribute else _top_service(module)
     finally:
         os.chdir(started_in)
@@ -111,7 +113,7 @@ def find_source(target: str, working_dir: Path) -> ModelSource | None:
 
 
 def _has_service(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("service.py", *_BUILD_FILES))
+    return (folder / "service.py").is_file() or find_build_file(folder) is not None
 
 
 def _is_project(path: Path) -> bool:
@@ -136,16 +138,9 @@ def _locate_module(place: str, folder: Path, attribute: str) -> Location:
 
 
 def _service_of_folder(folder: Path) -> str:
-    for build_file in (folder / name for name in _BUILD_FILES):
-        if build_file.is_file():
-            import yaml
-
-            try:
-                build = yaml.safe_load(build_file.read_bytes())
-            except yaml.YAMLError as error:
-                raise ImportServiceError(f"{build_file} is not valid YAML: {error}") from None
-            if isinstance(build, dict) and str(build.get("service") or ".").strip(".:/"):
-                return str(build["service"])
+    for _, settings, _ in build_files(folder):
+        if str(settings.get("service") or ".").strip(".:/"):
+            return str(settings["service"])
     if not (folder / "service.py").is_file():
         raise ImportServiceError(
             f"There is no service.py in {folder}. Name the service, as in "
@@ -193,7 +188,10 @@ def _named(module: ModuleType, attribute: str) -> Application:
     if is_plain_class or getattr(value, "__corkserve__", None) is None:
         problem = "does not exist" if value is None else "has no @corkserve.service"
         if type(value).__module__.lstrip("_").startswith("bentoml"):
-            problem = "is BentoML's own: change the import to `import corkserve as bentoml`"
+            problem = (
+                "is the real BentoML's, since the source makes a service with corkserve too. "
+                "Make them all with one library"
+            )
         found = ", ".join(_servable(module)) or "none"
         raise ImportServiceError(
             f"{module.__name__}:{attribute} {problem}. The services in {module.__name__}: {found}."
@@ -212,9 +210,8 @@ def _top_service(module: ModuleType) -> Application:
         return applications[tops[0]]
     if not tops:
         raise ImportServiceError(
-            f"{module.__name__} has no service. Put @corkserve.service on a class. For code that "
-            "was written for BentoML, change the import to `import corkserve as bentoml`. For "
-            "an Inferless app or a Triton model, name its folder."
+            f"{module.__name__} has no service. Put @corkserve.service on a class. For an "
+            "Inferless app or a Triton model, name its folder."
         )
     raise ImportServiceError(
         f"{module.__name__} has several services: {', '.join(tops)}. Choose one, as in "

@@ -1,0 +1,1 @@
+"""`import bentoml`, for source that was written for BentoML."""
