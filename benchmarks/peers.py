@@ -30,6 +30,12 @@ REQUIREMENTS = {
     "corkserve-otlp": [f"--editable={ROOT}[otlp]"],
     "corkserve-triton": [f"--editable={ROOT}[triton,onnx,grpc]"],
     "bentoml": ["bentoml==1.4.40", *_FAST_UVICORN, *_TEST_SERVICES],
+    # These two save models for the tests. BentoML cannot save with transformers 5.
+    "bentoml-libraries": [
+        *("bentoml==1.4.40", "lightgbm", "catboost", "mlflow-skinny", "transformers<5"),
+        *("tensorflow-cpu", "msgspec"),
+    ],
+    "bentoml-keras2": ["bentoml==1.4.40", "tensorflow-cpu==2.15.1", "pandas<3", "msgspec"],
     "mosec": ["mosec==0.9.8", "numpy", "msgspec"],
     "litserve": ["litserve==0.2.19", "numpy", *_FAST_UVICORN],
     "triton": ["nvidia-pytriton==0.7.0"],
