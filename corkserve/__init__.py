@@ -12,6 +12,7 @@ from corkserve._version import __version__ as __version__
 if TYPE_CHECKING:
     from pydantic import Field as Field
 
+    from corkserve import client as client
     from corkserve import exceptions as exceptions
     from corkserve import huggingface as huggingface
     from corkserve import images as images
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from corkserve import sklearn as sklearn
     from corkserve import torchscript as torchscript
     from corkserve import validators as validators
+    from corkserve.cli.from_python import serve as serve
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
     from corkserve.dispatcher import CorkDispatcher as CorkDispatcher
     from corkserve.framework.alias.hook import alias_bentoml as alias_bentoml
@@ -64,9 +66,11 @@ if TYPE_CHECKING:
 # pays only for what it needs.
 _EXPORTS = {
     "corkserve": (
+        *("client",),
         *("exceptions", "images", "io", "legacy", "metrics", "models", "openai", "validators"),
         *("huggingface", "onnx", "picklable_model", "pytorch", "sklearn", "torchscript"),
     ),
+    "corkserve.cli.from_python": ("serve",),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),
     "corkserve.framework.alias.hook": ("alias_bentoml",),
     "corkserve.framework.clients": ("AsyncHTTPClient", "SyncHTTPClient"),

@@ -9,7 +9,7 @@ from corkserve.framework.unsupported import Unsupported as _Unsupported
 __all__ = ["Runnable", "Runner", "Service", "runner_service"]
 
 GrpcServer, HTTPServer = (
-    _Unsupported(name, "run `corkserve serve`") for name in ("GrpcServer", "HTTPServer")
+    _Unsupported(name, "use corkserve.serve()") for name in ("GrpcServer", "HTTPServer")
 )
 Resource, Strategy = (
     _Unsupported(name, "place workers with the `resources` and `workers_per_resource` settings")

@@ -93,7 +93,8 @@ def run_server(
             os.environ[home] = os.path.abspath(os.path.expanduser(path))
     guard_standard_streams()
     configure_logging("corkserve")
-    supervisor = Supervisor(functools.partial(entrypoints.plan, target, flags, role, models))
+    planner = functools.partial(entrypoints.plan, target, flags, role, models)
+    supervisor = Supervisor(planner, on_serving=click.get_current_context().obj)  # For serve().
     asyncio.run(_run(supervisor, target if reload else None))
 
 

@@ -14,9 +14,7 @@ _ADVICE = {
     ),
     "it needs BentoCloud": ("BentoCloudClient", "api_token", "cloud", "deployment"),
     "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
-    "use corkserve.SyncHTTPClient or AsyncHTTPClient": ("client",),
     "read environment variables instead": ("use_arguments",),
-    "run `corkserve serve`, or use to_asgi() in tests": ("serve",),
     "mount the Gradio app with asgi_app": ("gradio",),
     "load the model with its own library, in __init__": (
         *("catboost", "diffusers", "fastai", "keras", "lightgbm", "mlflow"),

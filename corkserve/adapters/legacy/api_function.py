@@ -89,7 +89,7 @@ class ApiFunction:
         def make_codec() -> Codec:
             from corkserve.adapters.legacy.codec import LegacyCodec
 
-            return LegacyCodec(self.input, self.output, is_stream)
+            return LegacyCodec(self.name, self.input, self.output, is_stream)
 
         return (
             MethodDescription(

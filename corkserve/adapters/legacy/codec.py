@@ -10,7 +10,13 @@ import json
 from http import HTTPStatus
 from typing import Any
 
-from corkserve.adapters.legacy.descriptors.base import IODescriptor, Schema
+from corkserve.adapters.legacy.descriptors.base import (
+    API_TAG,
+    NAME_KEY,
+    SPEC_KEY,
+    IODescriptor,
+    Schema,
+)
 from corkserve.adapters.legacy.descriptors.files import Multipart
 from corkserve.exceptions import CorkserveException, RemoteException
 from corkserve.framework.codecs.base import Body, Codec, Headers, Response
@@ -26,7 +32,10 @@ _TRAFFIC_STATUSES = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.GATEWAY_TIMEOUT)
 class LegacyCodec(Codec):
     """Passes bodies through, and words errors as BentoML's runner API does."""
 
-    def __init__(self, takes: IODescriptor, returns: IODescriptor, is_stream: bool) -> None:
+    def __init__(
+        self, name: str, takes: IODescriptor, returns: IODescriptor, is_stream: bool
+    ) -> None:
+        self._name = name
         self._takes = takes
         self._returns = returns
         self._is_stream = is_stream
@@ -67,18 +76,19 @@ class LegacyCodec(Codec):
         error = {"application/json": {"schema": {"type": "string"}}}
         errors = {"400": "The body does not fit.", "503": "Overloaded.", "5XX": "The call failed."}
         return {
-            "requestBody": {"required": True, "content": _content(self._takes, components)},
+            "tags": [API_TAG],
+            NAME_KEY: self._name,
+            "description": "",  # BentoML's client needs one.
+            "requestBody": {"required": True, **_body(self._takes, components)},
             "responses": {
-                "200": {
-                    "description": "The result.",
-                    "content": _content(self._returns, components),
-                },
+                "200": {"description": "The result.", **_body(self._returns, components)},
                 **{code: {"description": text, "content": error} for code, text in errors.items()},
             },
         }
 
 
-def _content(descriptor: IODescriptor, components: Schema) -> Schema:
+def _body(descriptor: IODescriptor, components: Schema) -> Schema:
     schema = descriptor._documented()
     is_binary = isinstance(descriptor, Multipart) or schema.get("type") == "file"
-    return {descriptor.mime_type: {"schema": for_openapi(schema, components, is_form=is_binary)}}
+    content = {descriptor.mime_type: {"schema": for_openapi(schema, components, is_form=is_binary)}}
+    return {"content": content, SPEC_KEY: descriptor._spec()}

@@ -96,18 +96,7 @@ class BaseClient(ABC, Generic[Http]):
         self._is_view = False
         self._downloads = Downloads()
         self._routes: dict[str, RemoteRoute] = {}  # Filled in place, as views share it.
-        headers = {"user-agent": f"corkserve/{__version__}"}
-        if token:
-            headers["authorization"] = f"Bearer {token}"
-        address = url.removeprefix("tcp://")
-        self._http: Http = self._http_class(
-            base_url=address if "://" in address else f"http://{address}",
-            headers=headers,
-            timeout=timeout,
-            follow_redirects=True,
-            # A cap on connections would also cap the batches that the server can form.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        )
+        self._http: Http = open_http(self._http_class, url, token, timeout)
         self._open()
 
     def _open(self) -> None:
@@ -179,6 +168,21 @@ class BaseClient(ABC, Generic[Http]):
                     f"{self.url} was not ready after {allowed_s:g} s. "
                     "Check the address, or raise server_ready_timeout."
                 )
+
+
+def open_http(kind: type[Http], url: str, token: str | None, timeout_s: float | None) -> Http:
+    headers = {"user-agent": f"corkserve/{__version__}"}
+    if token:
+        headers["authorization"] = f"Bearer {token}"
+    address = url.removeprefix("tcp://")
+    return kind(
+        base_url=address if "://" in address else f"http://{address}",
+        headers=headers,
+        timeout=timeout_s,
+        follow_redirects=True,
+        # A cap on connections would also cap the batches that the server can form.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+    )
 
 
 def _find(routes: dict[str, RemoteRoute], name: str) -> RemoteRoute | None:

@@ -33,8 +33,11 @@ _MAINTENANCE_S = 0.25
 class Supervisor:
     """Runs the planner, and then every process of its plan."""
 
-    def __init__(self, planner: Callable[[Control], None]) -> None:
-        """`planner` is the main function of the planner's process."""
+    def __init__(
+        self, planner: Callable[[Control], None], on_serving: Callable[[str], None] | None = None
+    ) -> None:
+        """`planner` is the main function of the planner's process. `on_serving` gets the URL."""
+        self._on_serving = on_serving
         self._planner = ProcessPlan("corkserve", pickle.dumps(planner), stop_rank=_STOP_LAST)
         self._processes: list[SupervisedProcess] = []
         self._grace_s = 0.0
@@ -100,7 +103,8 @@ class Supervisor:
         self._grace_s = server.shutdown_delay_s + server.graceful_shutdown_s
         http = self._http = sockets.listen_tcp(server.http.host, server.http.port, server.backlog)
         stack.enter_context(http)
-        summary = [f"Serving on {sockets.url_of(http, server.ssl.enabled)}"]
+        url = sockets.url_of(http, server.ssl.enabled)
+        summary = [f"Serving on {url}"]
         for port in plan.extra_ports:
             holder = sockets.reserve_port(server.http.host, port.number, port.flag)
             address = sockets.address_of(stack.enter_context(holder))
@@ -123,6 +127,8 @@ class Supervisor:
         if on_started is not None:
             await on_started()
         log.info("\n".join([*summary, *plan.summary]))
+        if self._on_serving is not None:
+            self._on_serving(url)
         await self._restart_on_request()
 
     def _add(

@@ -11,6 +11,7 @@ from corkserve.adapters.legacy.descriptors.base import (
     Schema,
     check_shape,
     content_type_of,
+    spec,
 )
 from corkserve.adapters.legacy.descriptors.text import read_json
 from corkserve.exceptions import ConfigurationError
@@ -107,6 +108,20 @@ class NumpyNdarray(IODescriptor):
         if self._shape is not None:
             schema["shape"] = list(self._shape)
         return schema
+
+    def _spec(self) -> Schema:
+        return spec(
+            "NumpyNdarray",
+            dtype=None if self._dtype is None else _name_of(self._dtype),
+            shape=self._shape and list(self._shape),
+            enforce_dtype=self._enforce_dtype,
+            enforce_shape=self._enforce_shape,
+        )
+
+
+def _name_of(dtype: Any) -> str:
+    """NumPy cannot read back its name for a string of some length, such as "str160"."""
+    return str({"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name))
 
 
 def _to_dtype(name: Any) -> Any:

@@ -16,6 +16,10 @@ from corkserve.framework.codecs.uploads import Upload
 
 Schema = dict[str, Any]
 
+# Where /docs.json tells a legacy client about an API.
+API_TAG, NAME_KEY, SPEC_KEY = "Service APIs", "x-bentoml-name", "x-bentoml-io-descriptor"
+SPEC_PREFIX = "bentoml.io."
+
 
 class IODescriptor(ABC):
     """Reads and writes one kind of body. It raises `ValueError` for a value that does not fit."""
@@ -51,11 +55,19 @@ class IODescriptor(ABC):
     def _schema(self) -> Schema:
         """Its schema, with BentoML's own types as in `codecs.schemas`."""
 
+    @abstractmethod
+    def _spec(self) -> Schema:
+        """What a client needs to make its own descriptor, in BentoML's format."""
+
     def _documented(self) -> Schema:
         return self._schema() | ({} if self.sample is None else {"examples": [self.sample]})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def spec(kind: str, /, **args: Any) -> Schema:
+    return {"id": SPEC_PREFIX + kind, "args": args}
 
 
 def content_type_of(body: Upload) -> bytes:

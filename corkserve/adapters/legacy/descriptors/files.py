@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import io
 import mimetypes
 import os
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from corkserve.adapters.legacy.descriptors.base import IODescriptor, Schema, form_of
+from corkserve.adapters.legacy.descriptors.base import IODescriptor, Schema, form_of, spec
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs import media
 from corkserve.framework.codecs.base import Response
@@ -76,6 +77,9 @@ class File(IODescriptor):
     def _schema(self) -> Schema:
         return {"type": "file", "format": "binary", "content_type": self.mime_type}
 
+    def _spec(self) -> Schema:
+        return spec("File", kind="binaryio", mime_type=self._only_type)
+
 
 class Image(IODescriptor):
     """A PIL image. As an output, also an array, whose channels are those of `pilmode`."""
@@ -129,6 +133,12 @@ class Image(IODescriptor):
     def _schema(self) -> Schema:
         return {"type": "file", "format": "image", "pil": True}
 
+    def _spec(self) -> Schema:
+        """A client writes `mime_type`, so that has to be one which is allowed."""
+        is_allowed = any(fnmatch.fnmatch(self.mime_type, each) for each in self._allowed)
+        mime_type = self.mime_type if is_allowed else next(iter(self._allowed), self.mime_type)
+        return spec("Image", pilmode=self._mode, mime_type=mime_type)
+
 
 class Multipart(IODescriptor):
     """A form. Its parts are the API function's keyword arguments, or the dict that it returns."""
@@ -181,3 +191,6 @@ class Multipart(IODescriptor):
         models = {k: v for part in properties.values() for k, v in part.pop("$defs", {}).items()}
         schema = {"type": "object", "properties": properties, "required": list(properties)}
         return schema | ({"$defs": models} if models else {})
+
+    def _spec(self) -> Schema:
+        return spec("Multipart", **{name: part._spec() for name, part in self.parts.items()})

@@ -12,6 +12,7 @@ from corkserve.adapters.legacy.descriptors.base import (
     Schema,
     check_shape,
     content_type_of,
+    spec,
 )
 from corkserve.adapters.legacy.descriptors.text import read_json
 from corkserve.exceptions import ConfigurationError
@@ -112,6 +113,24 @@ class _Table(IODescriptor):
             check_shape(type(self).__name__, self._kind, self._shape, table.shape)
         return table
 
+    def _spec(self) -> Schema:
+        return spec(
+            f"Pandas{self._kind}",
+            orient=self._orient,
+            dtype=_name_of(self._dtype),
+            shape=self._shape and list(self._shape),
+            enforce_dtype=self._enforce_dtype,
+            enforce_shape=self._enforce_shape,
+        )
+
+
+def _name_of(dtype: Any) -> Any:
+    if isinstance(dtype, dict):
+        return {str(column): _name_of(each) for column, each in dtype.items()}
+    if dtype is None or isinstance(dtype, bool):
+        return dtype
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype)
+
 
 def _with_nan(table: Any, is_null: Any) -> Any:
     """pandas leaves a null as None in a column of objects, and scikit-learn imputes only NaN."""
@@ -204,6 +223,11 @@ class PandasDataFrame(_Table):
             return {}
         named = {"columns": self._columns} if self._columns else {}
         return {"type": "dataframe", "orient": self._orient, **named}
+
+    def _spec(self) -> Schema:
+        table = super()._spec()
+        table["args"]["default_format"] = self._format
+        return table
 
 
 class PandasSeries(_Table):

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic_core
 
-from corkserve.adapters.legacy.descriptors.base import IODescriptor, Schema, content_type_of
+from corkserve.adapters.legacy.descriptors.base import IODescriptor, Schema, content_type_of, spec
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs import media
 from corkserve.framework.codecs.base import Response
@@ -40,6 +40,9 @@ class Text(IODescriptor):
 
     def _schema(self) -> Schema:
         return {"type": "string"}
+
+    def _spec(self) -> Schema:
+        return spec("Text")
 
 
 def _to_bytes(chunk: Any) -> bytes:
@@ -133,6 +136,9 @@ class JSON(IODescriptor):
         from corkserve.framework.codecs.schemas import json_schema
 
         return json_schema(TypeAdapter(self._model), "validation")
+
+    def _spec(self) -> Schema:
+        return spec("JSON")
 
 
 def read_json(body: Upload) -> Any:
