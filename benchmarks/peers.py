@@ -29,6 +29,7 @@ REQUIREMENTS = {
     "corkserve": [f"--editable={ROOT}"],
     "corkserve-otlp": [f"--editable={ROOT}[otlp]"],
     "corkserve-triton": [f"--editable={ROOT}[triton,onnx,grpc]"],
+    "corkserve-gradio": [f"--editable={ROOT}", "gradio>=6,<7"],
     "bentoml": ["bentoml==1.4.40", *_FAST_UVICORN, *_TEST_SERVICES],
     # These two save models for the tests. BentoML cannot save with transformers 5.
     "bentoml-libraries": [
