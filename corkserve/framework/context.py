@@ -8,6 +8,7 @@ import functools
 import tempfile
 from typing import TYPE_CHECKING, Any, Literal
 
+from corkserve.configuration.bundled import served_bundle
 from corkserve.exceptions import StateException
 from corkserve.framework.headers import check_headers
 from corkserve.framework.scopes import restore_scope
@@ -159,11 +160,12 @@ class ServerContext:
 
     @property
     def bento_name(self) -> str | None:
-        return worker.deployment.name if (worker := current_worker()) else None
+        worker = current_worker()
+        return served_bundle().name or (worker.deployment.name if worker else None)
 
     @property
     def bento_version(self) -> str | None:
-        return "not available" if current_worker() else None
+        return served_bundle().version if current_worker() else None
 
 
 server_context = ServerContext()

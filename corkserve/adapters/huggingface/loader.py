@@ -7,6 +7,7 @@ from typing import Any
 
 from corkserve.adapters.huggingface.checkpoint import Checkpoint, Kind
 from corkserve.adapters.huggingface.services import Embedder, LanguageModel, Reranker
+from corkserve.configuration.bundled import served_bundle
 from corkserve.framework.application import Application
 from corkserve.framework.services.service import service
 
@@ -15,7 +16,7 @@ _BASES = {Kind.EMBEDDER: Embedder, Kind.RERANKER: Reranker, Kind.LANGUAGE_MODEL:
 
 def load_application(name: str) -> Application:
     """The service that a user would write for this model. A folder is relative to this process."""
-    checkpoint = Checkpoint(os.path.expanduser(name))
+    checkpoint = Checkpoint(*served_bundle().hub_model(os.path.expanduser(name), None))
     checkpoint.check()
     kind = checkpoint.kind()
     base = _BASES[kind]

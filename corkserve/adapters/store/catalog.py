@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from types import ModuleType
@@ -24,8 +24,11 @@ from corkserve.adapters.store.manifest import (
 )
 from corkserve.adapters.store.model import CUSTOM_OBJECTS, Model
 from corkserve.adapters.store.tags import Tag, new_version
+from corkserve.configuration.bundled import served_bundle
 from corkserve.exceptions import CorkserveException, InvalidArgument, NotFound
 from corkserve.observability.logs import log
+
+observers: list[Callable[[Tag], None]] = []  # Told of each tag that is found, for a build.
 
 
 def get(tag: Tag | str) -> Model:
@@ -43,6 +46,7 @@ def get_pinned(tag: Tag | str) -> Model:
 def locate(tag: Tag | str, is_pinned: bool = False) -> Path:
     """The model's folder. Given a version, it is found even if its manifest is damaged."""
     tag = Tag.from_taglike(tag)
+    tag = Tag.from_taglike(served_bundle().aliases.get(str(tag).removesuffix(":latest"), tag))
     name, version = tag.name, tag.version
     if version is None or version == "latest":
         version = pins.pinned_version(name, lambda: _latest(name)) if is_pinned else _latest(name)
@@ -52,6 +56,8 @@ def locate(tag: Tag | str, is_pinned: bool = False) -> Path:
         raise _not_found(Tag(name, version))
     if len(matches) > 1:
         raise InvalidArgument(f"{tag} could be any of {', '.join(matches)}. Give more of it.")
+    for observer in observers:
+        observer(tag)
     return found[matches[0]]
 
 
@@ -61,6 +67,8 @@ def _versions(name: str) -> dict[str, Path]:
 
 
 def _latest(name: str) -> str:
+    if version := served_bundle().latest.get(name):
+        return version
     candidates = []
     for root in folders.all_roots():
         for folder in folders.marked_latest(root, name) or folders.versions_in(root, name):
@@ -82,8 +90,8 @@ def _open(folder: Path) -> Model:
 def _not_found(tag: Tag) -> NotFound:
     places = " or ".join(map(str, folders.all_roots()))
     return NotFound(
-        f"There is no model {tag} in {places}. Save it first, or set CORKSERVE_HOME to the home "
-        "that has it. `corkserve models list` shows what is there."
+        f"There is no model {tag} in {places}, so save it first, pick one from `corkserve models "
+        "list`, or set CORKSERVE_HOME to the home that has it."
     )
 
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from corkserve.adapters.names import is_valid_name
 from corkserve.adapters.store.manifest import MANIFEST
 from corkserve.adapters.store.tags import Tag, new_version
+from corkserve.configuration.bundled import MODELS, served_bundle
 from corkserve.configuration.environment import HOME_VARIABLES, variable
 from corkserve.exceptions import CorkserveException
 
@@ -33,10 +34,11 @@ def own_root() -> Path:
 
 
 def all_roots() -> list[Path]:
-    """corkserve's store, and then BentoML's."""
+    """The store of the bundle that is served, if any, then corkserve's, and then BentoML's."""
+    bundled = [Path(folder, MODELS)] if (folder := served_bundle().folder) else []
     homes = (os.environ.get(name, "").strip() for name in HOME_VARIABLES)
     theirs = [_home(home) / "models" for home in [*filter(None, homes)] or ["~/bentoml"]]
-    return [own_root(), *dict.fromkeys(theirs)]
+    return [*bundled, own_root(), *dict.fromkeys(theirs)]
 
 
 def _home(text: str) -> Path:
@@ -76,7 +78,7 @@ def staging_folder(root: Path) -> Iterator[Path]:
         folder.mkdir(parents=True)
     except OSError as error:
         raise CorkserveException(
-            f"The model store {root} cannot be written to ({error.strerror}). Set CORKSERVE_HOME "
+            f"The store {root} cannot be written to ({error.strerror}). Set CORKSERVE_HOME "
             "to a folder that can."
         ) from None
     try:
