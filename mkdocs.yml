@@ -50,6 +50,7 @@ nav:
       - openai.md
       - huggingface.md
       - clients.md
+      - types.md
       - models.md
       - runners.md
       - tuning.md

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from corkserve.framework.context import server_context as server_context
     from corkserve.framework.services.api import api as api
     from corkserve.framework.services.api import task as task
+    from corkserve.framework.services.client import AsyncServiceClient as AsyncServiceClient
+    from corkserve.framework.services.client import SyncServiceClient as SyncServiceClient
     from corkserve.framework.services.dependencies import depends as depends
     from corkserve.framework.services.hooks import on_deployment as on_deployment
     from corkserve.framework.services.hooks import on_shutdown as on_shutdown
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from corkserve.framework.services.mounting import mount_asgi_app as mount_asgi_app
     from corkserve.framework.services.sequences import sequence_slot as sequence_slot
     from corkserve.framework.services.service import service as service
+    from corkserve.framework.services.static_types import ServiceBase as ServiceBase
     from corkserve.framework.unsupported import importing as importing
     from corkserve.legacy import Runnable as Runnable
     from corkserve.legacy import Runner as Runner
@@ -77,12 +80,14 @@ _EXPORTS = {
     "corkserve.framework.codecs.descriptor": ("IODescriptor",),
     "corkserve.framework.context": ("Context", "Cookie", "get_current_service", "server_context"),
     "corkserve.framework.services.api": ("api", "task"),
+    "corkserve.framework.services.client": ("AsyncServiceClient", "SyncServiceClient"),
     "corkserve.framework.services.dependencies": ("depends",),
     "corkserve.framework.services.hooks": ("on_deployment", "on_shutdown", "on_startup"),
     "corkserve.framework.services.markers": ("Batched", "Lengths"),
     "corkserve.framework.services.mounting": ("asgi_app", "mount_asgi_app"),
     "corkserve.framework.services.sequences": ("sequence_slot",),
     "corkserve.framework.services.service": ("service",),
+    "corkserve.framework.services.static_types": ("ServiceBase",),
     "corkserve.framework.unsupported": ("importing",),
     "corkserve.legacy": ("Runnable", "Runner", "Service", "runner_service"),
     "corkserve.models": ("Model", "Tag"),

@@ -9,13 +9,13 @@ from corkserve import exceptions, io, validators
 
 EXPORTS = {
     "corkserve": """
-        AsyncHTTPClient BatchContainer BatchPolicy Batched Context Cookie CorkDispatcher
-        END_OF_STREAM Field IODescriptor Lengths Model Runnable Runner Service SyncHTTPClient
-        Tag alias_bentoml api asgi_app call_options client depends exceptions
-        get_current_service huggingface images importing io legacy metrics models mount_asgi_app
-        on_deployment on_shutdown on_startup onnx openai picklable_model pytorch
-        register_container runner_service sequence_slot serve server_context service sklearn
-        task torchscript validators""",
+        AsyncHTTPClient AsyncServiceClient BatchContainer BatchPolicy Batched Context Cookie
+        CorkDispatcher END_OF_STREAM Field IODescriptor Lengths Model Runnable Runner Service
+        ServiceBase SyncHTTPClient SyncServiceClient Tag alias_bentoml api asgi_app call_options
+        client depends exceptions get_current_service huggingface images importing io legacy
+        metrics models mount_asgi_app on_deployment on_shutdown on_startup onnx openai
+        picklable_model pytorch register_container runner_service sequence_slot serve
+        server_context service sklearn task torchscript validators""",
     "corkserve.client": "AsyncClient AsyncHTTPClient Client HTTPClient SyncClient SyncHTTPClient",
     "corkserve.dispatcher": """
         Batch BatchPolicy CorkDispatcher DEFAULT_PRIORITY Decision Hold Refusal RefusalReason

@@ -21,7 +21,7 @@ RATE_HZ, MOST_SECONDS = 16_000, 30  # What the model hears at once.
 
 
 @corkserve.service
-class Transcriber:
+class Transcriber(corkserve.ServiceBase):
     def __init__(self) -> None:
         from slotted_whisper import SlottedWhisper  # Here, so that only the workers load torch.
 

@@ -4,6 +4,7 @@ The first start downloads the model from Hugging Face.
 """
 
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 import pydantic
 
@@ -19,7 +20,7 @@ class Prompt(pydantic.BaseModel):
 
 
 @corkserve.service
-class Writer:
+class Writer(corkserve.ServiceBase):
     def __init__(self) -> None:
         # Here, so that only the workers spend time and memory on these.
         import torch
@@ -27,11 +28,11 @@ class Writer:
 
         device = "cuda" if torch.cuda.is_available() else "cpu"
         # Padding goes on the left, so that every row's next token is in the last column.
-        self.tokenizer = AutoTokenizer.from_pretrained(
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(
             MODEL, padding_side="left", truncation_side="left"
         )
         self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.model = AutoModelForCausalLM.from_pretrained(MODEL)
+        self.model: Any = AutoModelForCausalLM.from_pretrained(MODEL)
         self.model.to(device).eval().requires_grad_(False)
 
     @corkserve.api
@@ -41,7 +42,7 @@ class Writer:
         """Continues one text, as plain text."""
         prompt = Prompt(text=text, max_new_tokens=max_new_tokens)
         async for (piece,) in self.to_async.generate([prompt]):
-            yield piece
+            yield piece or ""
 
     # The limit is part of each row, and not an option, so that callers with different limits can
     # share a batch.

@@ -16,6 +16,7 @@ from corkserve.adapters.huggingface.text import Detokenizer, StopFilter
 from corkserve.configuration.environment import DTYPE_VARIABLE, DTYPES
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.api import api
+from corkserve.framework.services.static_types import ServiceBase
 
 # Every piece of the answer is compared with each, on the thread that all sequences share.
 _Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=32)]
@@ -28,7 +29,7 @@ class _ModelId:
         return owner.model_id
 
 
-class _Service:
+class _Service(ServiceBase):
     """What a subclass says about its model."""
 
     model_id: str = ""  # OWNER/NAME on the Hub, or a folder.
@@ -129,7 +130,7 @@ class LanguageModel(_Service):
         )
         detokenizer = Detokenizer(prompts.decode, continued=tokens if messages is None else ())
         stops = StopFilter(stop or ())
-        step = self.to_async.step  # type: ignore[attr-defined]
+        step = self.to_async.step
         count, has_ended = 0, False
         while count < max_tokens and not (has_ended or stops.has_stopped):
             [token] = await step([sequence])

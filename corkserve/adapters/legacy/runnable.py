@@ -6,13 +6,14 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.api import batch_dims
 from corkserve.framework.services.inspection import kind_of, members_of
 from corkserve.runners.description import MethodDescription, RowLayout
 
+F = TypeVar("F", bound=Callable[..., Any])
 Arguments = dict[str, Any]
 _Kind = inspect.Parameter
 
@@ -72,6 +73,25 @@ class Runnable:
     # True: one worker uses all the CPUs. False: there is a one-thread worker for each CPU.
     SUPPORTS_CPU_MULTI_THREADING: bool = True
 
+    @overload
+    @staticmethod
+    def method(
+        meth: F,
+        *,
+        batchable: bool = False,
+        batch_dim: int | tuple[int, int] = 0,
+        input_spec: Any = None,
+        output_spec: Any = None,
+    ) -> F: ...
+    @overload
+    @staticmethod
+    def method(
+        *,
+        batchable: bool = False,
+        batch_dim: int | tuple[int, int] = 0,
+        input_spec: Any = None,
+        output_spec: Any = None,
+    ) -> Callable[[F], F]: ...
     @staticmethod
     def method(
         meth: Callable[..., Any] | None = None,

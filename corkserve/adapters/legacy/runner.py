@@ -29,6 +29,8 @@ class NotRunning(StateException):
 class Runner:
     """Describes how to run a `Runnable` in workers of its own, and sends requests to them."""
 
+    run: Any  # A function, or a `RunnerMethod` if the runnable has a method of this name.
+
     def __init__(
         self,
         runnable_class: type[Runnable],

@@ -7,14 +7,18 @@ import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from corkserve.configuration.settings import QUEUE_SETTINGS, SEQUENCE_SETTINGS, BatchingSettings
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.method import ApiMethod
 from corkserve.runners.description import Padding, RowLayout
 
-F = TypeVar("F", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from corkserve.framework.services.static_types import Api, Decorator
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _NOT_METHODS = (staticmethod, classmethod)
 _ROW_KEYS = ("length", "pad_value", "pad_dim", "trim_dim")
@@ -32,7 +36,7 @@ _OTHER_KEYS = (
 
 
 @overload
-def api(function: F, /) -> F: ...
+def api(function: Callable[Concatenate[Any, P], R], /) -> Api[P, R]: ...
 @overload
 def api(
     *,
@@ -60,8 +64,8 @@ def api(
     pad_dim: int | None = None,
     trim_dim: int | Mapping[Any, int] | None = None,
     warmup: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
-) -> Callable[[F], F]: ...
-def api(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
+) -> Decorator: ...
+def api(function: Any = None, /, **options: Any) -> Any:
     """Serve a method at `POST /<its name>`, or at `route`.
 
     With `batchable=True`, concurrent requests are merged along `batch_dim` of the first parameter,
@@ -75,7 +79,7 @@ def api(function: F | None = None, /, **options: Any) -> F | Callable[[F], F]:
     """
     if function is None:
         return functools.partial(api, **options)
-    return cast(F, _api_method(function, options, is_task=False))
+    return _api_method(function, options, is_task=False)
 
 
 def task(function: Any = None, /, **options: Any) -> Any:

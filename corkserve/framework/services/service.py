@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.definition import ServiceDefinition
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from corkserve.framework.services.keywords import Keywords
 
 T = TypeVar("T")
 
@@ -30,7 +35,7 @@ def service(
     threads: int | Literal["auto"] | None = None,
     resources: Mapping[str, Any] | None = None,
     traffic: Mapping[str, Any] | None = None,
-    **settings: Any,
+    **settings: Unpack[Keywords],
 ) -> Callable[[type[T]], type[T]]: ...
 def service(cls: type[T] | None = None, /, **options: Any) -> Any:
     """Make a class servable. Its `__init__` runs in each worker, and never in the API server.

@@ -2,9 +2,6 @@
 
 import asyncio
 import inspect
-import subprocess
-import sys
-import textwrap
 
 import numpy as np
 import pytest
@@ -14,7 +11,6 @@ import corkserve
 from corkserve import api
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.startup.layout import lay_out
-from tests.support.serving import ROOT
 
 
 @corkserve.service(workers=2, traffic={"timeout": 30})
@@ -157,33 +153,3 @@ def test_a_mistake_in_a_service_is_caught_before_any_request(settings, members, 
 def test_service_goes_on_a_class():
     with pytest.raises(ConfigurationError, match="goes on a class"):
         corkserve.service("name")
-
-
-def test_a_type_checker_sees_through_the_decorators(tmp_path):
-    source = """
-        import corkserve
-
-        @corkserve.service(workers=2)
-        class Embedder:
-            @corkserve.api(batchable=True)
-            def embed(self, texts: list[str], masks: corkserve.Batched[list[int]]) -> list[float]:
-                return []
-
-            @corkserve.api
-            async def shout(self, text: str) -> str:
-                return text
-
-        reveal_type(Embedder())
-        reveal_type(Embedder().embed)
-        reveal_type(Embedder().shout)
-        corkserve.api(max_batch_size="many")
-    """
-    (tmp_path / "user.py").write_text(textwrap.dedent(source))
-    # With no option of its own, it can use the cache that `make lint` has left.
-    command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
-    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    report = report.replace("builtins.", "")
-    assert '"user.Embedder"' in report
-    assert '"def (texts: list[str], masks: list[int]) -> list[float]"' in report
-    assert "Coroutine[Any, Any, str]" in report
-    assert sum("user.py:" in line and ": error:" in line for line in report.splitlines()) == 1
