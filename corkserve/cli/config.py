@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from corkserve.cli.options import json_option, working_dir_option
+from corkserve.cli.options import argument_options, json_option, working_dir_option
 from corkserve.configuration.key_file import parse_key_file, read_key_file
 from corkserve.configuration.resolve import Declared, Resolved, resolve
 
@@ -20,6 +20,7 @@ _MAX_VALUE_WIDTH = 24  # a longer value pushes only its own source to the right
 @click.command()
 @click.argument("target", required=False)
 @working_dir_option
+@argument_options
 @json_option
 def config(target: str | None, working_dir: Path, as_json: bool) -> None:
     """Print each effective setting and where it came from.

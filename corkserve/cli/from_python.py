@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ import click
 from typing_extensions import Self
 
 from corkserve import cli
+from corkserve.configuration import arguments
 from corkserve.exceptions import (
     CorkserveException,
     ImportServiceError,
@@ -88,12 +90,13 @@ def serve(
     production: bool = True,
     reload: bool = False,
     blocking: bool = False,
+    args: Mapping[str, Any] | None = None,
     **flags: Any,
 ) -> Server:
     """Start a server, and return once it is ready, or with `blocking` once it has stopped.
 
-    `bento` is a target of `corkserve serve`, or a service that a module defines. Other keywords
-    are that command's flags, such as `port=0` or `working_dir="project"`.
+    `bento` is a target of `corkserve serve`, or a service that a module defines. `args` are for
+    `use_arguments`. Other keywords are that command's flags, such as `port=0`.
     """
     if _INSIDE_VARIABLE in os.environ:
         raise StateException(
@@ -103,6 +106,7 @@ def serve(
     if server_type != "http":
         raise UnsupportedFeature(f"server_type={server_type!r} is not supported. See grpc_port.")
     target, env = _target_of(bento)
+    env |= arguments.as_variable(arguments.given_arguments() | arguments.checked(args, "args"))
     words = ["--reload"] * reload + ["--development"] * (not production)
     for name, value in flags.items():
         if value is not None:

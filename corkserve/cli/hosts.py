@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from corkserve.cli.options import F, working_dir_option
+from corkserve.cli.options import F, argument_options, working_dir_option
 from corkserve.cli.serve import flags_of, reload_option, run_server, settings_options
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.startup.serve_options import ServerRole, Target
@@ -84,6 +84,7 @@ def _read_map(text: str) -> list[tuple[str, str]]:
 )
 @reload_option
 @working_dir_option
+@argument_options
 @settings_options()
 def start_http_server(target: str, reload: bool, working_dir: Path, **given: Any) -> None:
     """Serve TARGET over HTTP, with runners on other hosts.
@@ -100,6 +101,7 @@ def start_http_server(target: str, reload: bool, working_dir: Path, **given: Any
 @_option_with_variable("--runner-name", required=True, help="The service or runner to run.")
 @_host_options
 @working_dir_option
+@argument_options
 @settings_options(
     *("--grpc-port", "--metrics-port", "--api-workers", "--timeout-keep-alive"),
     *("--ssl-cert-reqs", "--ssl-ca-certs", "--id"),

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import click
 
-from corkserve.cli.options import working_dir_option
+from corkserve.cli.options import argument_options, working_dir_option
 
 
 @click.command()
@@ -22,6 +22,7 @@ from corkserve.cli.options import working_dir_option
 )
 @click.option("--name", help="What the objects' names begin with. The default is the service's.")
 @working_dir_option
+@argument_options
 def kubernetes(target: str, image: str, name: str | None, working_dir: Path) -> None:
     """Print Kubernetes manifests for TARGET.
 

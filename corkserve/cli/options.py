@@ -59,6 +59,43 @@ def refusal(name: str, advice: str) -> click.Command:
     return click.Command(name, settings, refuse, add_help_option=False, hidden=True)
 
 
+def argument_options(command: F) -> F:
+    """`--arg` and `--arg-file`, for a command that imports a target."""
+    command = click.option(
+        "--arg-file",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        is_eager=True,  # So that --arg wins, wherever it stands.
+        expose_value=False,
+        callback=_give_argument_file,
+        help="A YAML or JSON file of values for use_arguments().",
+    )(command)
+    return click.option(
+        "--arg",
+        metavar="NAME=VALUE",
+        multiple=True,
+        expose_value=False,
+        callback=_give_argument_pairs,
+        help="A value for use_arguments(). Repeat it for more.",
+    )(command)
+
+
+def _give_argument_file(_ctx: click.Context, _param: click.Parameter, path: Path | None) -> None:
+    if path is not None:
+        from corkserve.configuration.arguments import give_arguments, read_argument_file
+
+        give_arguments(read_argument_file(path))
+
+
+def _give_argument_pairs(_ctx: click.Context, _param: click.Parameter, pairs: list[str]) -> None:
+    for pair in pairs:
+        from corkserve.configuration.arguments import give_arguments
+
+        name, has_value, value = pair.partition("=")
+        if not (name.strip() and has_value):
+            raise click.BadParameter(f"{pair!r} is not NAME=VALUE.")
+        give_arguments({name.strip(): value})
+
+
 payload_option = click.option(
     "--payload",
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from corkserve.cli.options import F, Number, working_dir_option
+from corkserve.cli.options import F, Number, argument_options, working_dir_option
 from corkserve.cli.triton_flags import ExplainsTritonFlags
 from corkserve.configuration.environment import (
     DEVELOPMENT_VARIABLE,
@@ -130,6 +130,7 @@ async def _run(supervisor: Supervisor, watched: Target | None) -> None:
 )
 @reload_option
 @working_dir_option
+@argument_options
 @click.option(
     "--model-repository",
     metavar="PATH",

@@ -17,12 +17,14 @@ import click
 from corkserve.cli.options import (
     Number,
     NumberList,
+    argument_options,
     check_writable,
     json_option,
     model_option,
     payload_option,
     working_dir_option,
 )
+from corkserve.configuration.arguments import as_variable, given_arguments
 
 if TYPE_CHECKING:
     from corkserve.tuning.tune.target import TuneTarget
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
 @click.option("--force", is_flag=True, help="Overwrite that file if it exists.")
 @click.option("--token", help="A bearer token. The service's own auth_token if left out.")
 @working_dir_option
+@argument_options
 @json_option
 def tune(
     target: str,
@@ -117,7 +120,9 @@ def tune(
     comments = [f"Written by `corkserve tune` for {tuned.name}.", summary]
     _save(output, config_file.render(tuned, result.best.choice, comments), force)
     place = "" if working_dir == Path.cwd().resolve() else f" --working-dir {_quoted(working_dir)}"
-    command = f"BENTOML_CONFIG={_quoted(output)} corkserve serve {_quoted(target)}{place}"
+    variables = {"BENTOML_CONFIG": output, **as_variable(given_arguments())}
+    prefix = " ".join(f"{name}={_quoted(value)}" for name, value in variables.items())
+    command = f"{prefix} corkserve serve {_quoted(target)}{place}"
     click.echo(f"Wrote {output}. To use it:\n  {command}", err=as_json)
 
 

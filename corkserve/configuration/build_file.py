@@ -45,7 +45,7 @@ def read_build_file(path: Path) -> BuildFile:
     except OSError as error:
         raise ConfigurationError(f"{path} cannot be read: {error.strerror}.") from None
     if path.suffix != ".toml":
-        return BuildFile(path, _mapping(_parse_yaml(data, path), path, "The file"), {})
+        return BuildFile(path, _mapping(parse_yaml(data, path), path, "The file"), {})
     document = _parse_toml(data, path)
     tools = _mapping(document.get("tool"), path, "[tool]")
     tables = {name: _mapping(tools.get(name), path, f"[tool.{name}]") for name in _TOOLS}
@@ -54,7 +54,7 @@ def read_build_file(path: Path) -> BuildFile:
     return BuildFile(path, settings, _mapping(document.get("project"), path, "[project]"))
 
 
-def _parse_yaml(data: bytes, path: Path) -> Any:
+def parse_yaml(data: bytes, path: Path) -> Any:
     import yaml
 
     try:

@@ -14,7 +14,6 @@ _ADVICE = {
     ),
     "it needs BentoCloud": ("BentoCloudClient", "api_token", "cloud", "deployment"),
     "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
-    "read environment variables instead": ("use_arguments",),
     "mount the Gradio app with asgi_app": ("gradio",),
     "load the model with its own library, in __init__": (
         *("catboost", "diffusers", "fastai", "keras", "lightgbm", "mlflow"),

@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from corkserve.configuration.arguments import as_variable
 from corkserve.dispatcher.scaling import TARGET_LOAD
 from corkserve.kubernetes.overrides import TLS_FOLDER
 from corkserve.kubernetes.release import GRPC_PORT, PORT, Release, Workload
@@ -207,6 +208,8 @@ def _volumes(release: Release, workload: Workload) -> Iterator[tuple[dict[str, A
 
 def _variables(release: Release, workload: Workload) -> Iterator[dict[str, Any]]:
     yield {"name": "CORKSERVE_CONFIG_OVERRIDES", "value": _literal(release.overrides)}
+    for name, value in as_variable(release.arguments).items():
+        yield {"name": name, "value": _literal(value)}
     if not workload.size.gpus:  # CUDA images would otherwise show it all of its node's GPUs.
         yield {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
     for name in workload.secrets:

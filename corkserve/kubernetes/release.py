@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from corkserve.configuration.arguments import given_arguments
 from corkserve.configuration.resolve import resolve
 from corkserve.configuration.settings import RunnerSettings, ServerSettings, Settings
 from corkserve.exceptions import ConfigurationError
@@ -48,6 +50,7 @@ class Release:
     tls_files: Sequence[str]  # The keys of the certificates' Secret, if TLS is on.
     workloads: Sequence[Workload]
     notices: Sequence[str]
+    arguments: Mapping[str, Any]  # Those that were given. Their defaults are in the image.
 
     @property
     def secret_name(self) -> str:
@@ -110,7 +113,9 @@ def plan_release(target: str, working_dir: Path, image: str, given_name: str | N
     notices += _general_notices(settings)
     server = replace(settings.server, shutdown_delay_s=overrides.shutdown_delay_s)
     files = overrides.tls_files
-    return Release(name, image, server, overrides.as_json(), files, workloads, notices)
+    return Release(
+        name, image, server, overrides.as_json(), files, workloads, notices, given_arguments()
+    )
 
 
 def _target_in_image(target: str, working_dir: Path) -> str:

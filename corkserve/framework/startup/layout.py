@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from corkserve.configuration import arguments
 from corkserve.configuration.resolve import resolve
 from corkserve.configuration.scope import match_name
 from corkserve.configuration.settings import Settings
@@ -113,7 +114,7 @@ def arrange(
         route.make_codec()
     for runner in runners:
         _check_policies(runner, deployment)
-    notices = [*application.notices, *resolved.notices, *placement.warnings]
+    notices = [*application.notices, *arguments.notices(), *resolved.notices, *placement.warnings]
     return Layout(deployment, environments, [*notices, *config.check(settings.server)])
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from corkserve.configuration.arguments import as_variable, current_arguments
 from corkserve.configuration.environment import (
     DTYPE_VARIABLE,
     GRPC_ADDRESS_VARIABLE,
@@ -238,6 +239,7 @@ def _forwarded_variables(shipped_folder: Path) -> Environment:
     """The variables of this host that workers need. Each node has its own for the rest."""
     prefixes = ("OTEL_", DTYPE_VARIABLE)
     env = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    env |= as_variable(current_arguments())
     for name in HOME_VARIABLES:
         if written := os.environ.get(name, "").strip():
             home = Path(written).resolve()

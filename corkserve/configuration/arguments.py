@@ -1,0 +1,118 @@
+"""The arguments of a target: values that its source reads with `use_arguments`.
+
+Those that were given are in a variable, so every process of a server has them. The `args` of the
+project's build settings are their defaults.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from corkserve.configuration.build_file import find_build_file, parse_yaml
+from corkserve.configuration.environment import variable_name
+from corkserve.exceptions import ConfigurationError, InvalidArgument
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Model = TypeVar("Model", bound="BaseModel")
+
+_project_folders = [Path()]  # Where the build settings may be. The first that has some counts.
+_unread: set[str] | None = None  # None until `use_arguments` is called.
+
+
+@overload
+def use_arguments(model: type[Model]) -> Model: ...
+@overload
+def use_arguments(model: None = None) -> SimpleNamespace: ...
+def use_arguments(model: type[BaseModel] | None = None) -> Any:
+    """The values of `--arg` and `--arg-file`, validated by a pydantic model if one is given."""
+    global _unread
+    values = current_arguments()
+    if model is None:
+        _unread = set()
+        return _Arguments(**values)
+    from pydantic import ValidationError
+
+    try:
+        arguments = model.model_validate(values)
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc'])) or 'all'}: {e['msg']}" for e in error.errors())
+        raise InvalidArgument(
+            f"The arguments do not fit {model.__name__}. {'. '.join(faults)}. Give each with "
+            "--arg NAME=VALUE, or in an --arg-file."
+        ) from None
+    read = {*(arguments.model_extra or ()), *model.model_fields}
+    read |= {str(field.validation_alias) for field in model.model_fields.values()}
+    _unread = (set(values) if _unread is None else _unread) - read
+    return arguments
+
+
+class _Arguments(SimpleNamespace):
+    """Arguments as attributes, with advice for one that is missing."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"There is no argument {name!r}. Give it with --arg {name}=VALUE.")
+
+
+def current_arguments() -> dict[str, Any]:
+    """The given arguments over their defaults, as plain JSON values."""
+    found = next(filter(None, map(find_build_file, _project_folders)), None)
+    defaults = checked(found.settings.get("args"), f"`args` in {found.path}") if found else {}
+    return defaults | given_arguments()
+
+
+def given_arguments() -> dict[str, Any]:
+    if (name := variable_name("ARGUMENTS")) is None:
+        return {}
+    try:
+        return checked(json.loads(os.environ[name].lstrip("\ufeff")), name)
+    except ValueError:
+        raise ConfigurationError(f'{name} must be JSON like {{"size": 2}}.') from None
+
+
+def give_arguments(values: Mapping[str, Any]) -> None:
+    """Add to the given arguments, for this process and for those that it starts."""
+    os.environ.update(as_variable(given_arguments() | dict(values)))
+
+
+def as_variable(values: Mapping[str, Any]) -> dict[str, str]:
+    """The environment that gives another process these arguments."""
+    return {"CORKSERVE_ARGUMENTS": json.dumps(values)} if values else {}
+
+
+def read_argument_file(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    try:  # YAML would refuse JSON's tabs, and take 1e-5 for text.
+        values = json.loads(data)
+    except ValueError:
+        values = parse_yaml(data, path)
+    return checked(values, str(path))
+
+
+def checked(values: Any, source: str) -> dict[str, Any]:
+    """`values` as every process will read them, so a date is its text."""
+    values = {} if values is None else values
+    if not (isinstance(values, Mapping) and all(isinstance(name, str) for name in values)):
+        raise ConfigurationError(f"{source} must hold names and their values, such as `size: 2`.")
+    try:
+        return dict(json.loads(json.dumps(dict(values), default=str)))
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"{source} holds what JSON cannot: {error}.") from None
+
+
+def set_project(folder: Path, working_dir: Path) -> None:
+    """Look for the defaults in the target's folder, and above it up to the working directory."""
+    above = [each for each in folder.parents if each.is_relative_to(working_dir)]
+    _project_folders[:] = [folder, *above]
+
+
+def notices() -> list[str]:
+    """Names the arguments that no model has a field for, since those may be misspelt."""
+    names = ", ".join(sorted(_unread or ()))
+    return [f"No model that use_arguments was given has these arguments: {names}."] * bool(names)
