@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from corkserve import torchscript as torchscript
     from corkserve import validators as validators
     from corkserve.cli.from_python import serve as serve
+    from corkserve.configuration.arguments import use_arguments as use_arguments
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
     from corkserve.dispatcher import CorkDispatcher as CorkDispatcher
     from corkserve.framework.alias.hook import alias_bentoml as alias_bentoml
@@ -74,6 +75,7 @@ _EXPORTS = {
         *("huggingface", "onnx", "picklable_model", "pytorch", "sklearn", "torchscript"),
     ),
     "corkserve.cli.from_python": ("serve",),
+    "corkserve.configuration.arguments": ("use_arguments",),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),
     "corkserve.framework.alias.hook": ("alias_bentoml",),
     "corkserve.framework.clients": ("AsyncHTTPClient", "SyncHTTPClient"),

@@ -15,7 +15,7 @@ EXPORTS = {
         client depends exceptions get_current_service huggingface images importing io legacy
         metrics models mount_asgi_app on_deployment on_shutdown on_startup onnx openai
         picklable_model pytorch register_container runner_service sequence_slot serve
-        server_context service sklearn task torchscript validators""",
+        server_context service sklearn task torchscript use_arguments validators""",
     "corkserve.client": "AsyncClient AsyncHTTPClient Client HTTPClient SyncClient SyncHTTPClient",
     "corkserve.dispatcher": """
         Batch BatchPolicy CorkDispatcher DEFAULT_PRIORITY Decision Hold Refusal RefusalReason
