@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 import ssl
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
+from corkserve.cli.doctor_report import print_report
 from corkserve.cli.options import F, Number, ca_file_option, check_writable, json_option
-from corkserve.observability.findings.evidence import ms
-from corkserve.observability.snapshot import Finding, MethodStatus, Snapshot
+from corkserve.observability.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import httpx
@@ -96,12 +94,12 @@ def _request(
 @click.command()
 @click.argument("url", default=_DEFAULT_URL)
 @json_option
-@click.option("--strict", is_flag=True, help="Exit with 1 if there is a warning.")
+@click.option("--strict", is_flag=True, help="Exit with 1 if requests fail, or on any warning.")
 @_access_options("auth")
 def doctor(url: str, as_json: bool, strict: bool, token: str | None, ca_file: Path | None) -> None:
-    """Say what holds back the batching of the server at URL, and which setting to change.
+    """Say whether the server at URL is healthy, what holds it back, and what to change.
 
-    Most findings come from its latest batches, so run this during real traffic, or just after.
+    It judges by the last five minutes at most, so run it during real traffic, or just after.
     """
     try:
         body = _request(url, "status.json", token, ca_file).content
@@ -109,73 +107,14 @@ def doctor(url: str, as_json: bool, strict: bool, token: str | None, ca_file: Pa
     except msgspec.DecodeError as error:
         raise click.ClickException(f"{url} gave no corkserve status: {error}.") from None
     if as_json:
-        findings = msgspec.to_builtins(snapshot.findings)
-        click.echo(json.dumps({"service": snapshot.service, "findings": findings}, indent=2))
+        keys = ("service", "health", "period_s", "outcomes", "workers", "findings")
+        shown = {key: getattr(snapshot, key) for key in keys}
+        click.echo(json.dumps(msgspec.to_builtins(shown), indent=2))
     else:
-        for method in snapshot.methods:
-            click.echo(f"{click.style(method.name, bold=True)}: {_summary(method)}")
-            for line in _learned(method):
-                click.echo(f"  {line}")
-        for finding in snapshot.findings:
-            _print(finding)
-        if not snapshot.findings:
-            click.secho("\nNo findings.", fg="green")
-    if strict and any(finding.severity == "warning" for finding in snapshot.findings):
+        print_report(snapshot)
+    has_warning = any(finding.severity == "warning" for finding in snapshot.findings)
+    if strict and (has_warning or snapshot.health in ("degraded", "failing")):
         raise SystemExit(1)
-
-
-def _summary(method: MethodStatus) -> str:
-    if not method.is_measured:
-        return "not measured, since metrics.enabled is false"
-    if method.activity is None or not (recent := method.activity.recent).requests:
-        return "no recent answers to judge by"
-    wait, model = (
-        ms(1000 * recent.wait_s / recent.requests),
-        ms(1000 * recent.model_s / recent.calls),
-    )
-    if method.max_sequences:
-        return f"{recent.calls} recent sequences, {wait} for a slot, then {model} to the first item"
-    size = f" of {recent.rows / recent.calls:.1f} rows" if method.is_batched else ""
-    kind = ", as sequences' steps" if method.is_step else ""
-    return f"{recent.calls} recent calls{size}{kind}, {wait} in the queue, {model} in the model"
-
-
-def _learned(method: MethodStatus) -> Iterator[str]:
-    if (activity := method.activity) is None:
-        return
-    if method.max_sequences and method.is_measured:
-        lasts = (
-            f". A sequence lasts {ms(1000 * activity.sequence_s)}" if activity.sequence_s else ""
-        )
-        slots = method.max_sequences * method.workers
-        yield f"Slots in use: {activity.running} of {slots}, with {activity.queued} waiting{lasts}"
-    for what, times in (
-        ("First item", activity.first_item_ms),
-        ("Between items", activity.between_items_ms),
-    ):
-        if times:
-            yield f"{what}: {ms(times['p50'])} at the median, {ms(times['p99'])} at p99"
-    if activity.concurrency and method.calls_at_once != 1:
-        setting = f"max_concurrent_batches={method.calls_at_once or 'auto'}"
-        yield f"Batches in flight in a worker: up to {activity.concurrency} ({setting})"
-    if activity.patience_s is not None:
-        yield f"Callers hang up after about {ms(1000 * activity.patience_s)}"
-    for group in activity.group_curves:
-        cost = f"{ms(group.fixed_ms)} + {ms(group.per_row_ms)} a row"
-        yield f"{group.share:.0%} of rows take {cost}, such as {group.example}"
-
-
-def _print(finding: Finding) -> None:
-    severity = click.style(finding.severity, "yellow" if finding.severity == "warning" else "cyan")
-    click.echo(f"\n{severity}: {finding.method}: {click.style(finding.title, bold=True)}")
-    width = min(shutil.get_terminal_size().columns, 100)
-    for text in (finding.evidence, finding.fix):
-        # A schema to paste must keep its words whole.
-        lines = textwrap.wrap(text, width - 2, break_long_words=False, break_on_hyphens=False)
-        click.echo(textwrap.indent("\n".join(lines), "  "))
-    for key, value in finding.settings.items():
-        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-        click.secho(f"    {key}={text}", fg="green")
 
 
 @click.command("set")

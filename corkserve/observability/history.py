@@ -12,17 +12,17 @@ from itertools import groupby, starmap
 from typing import Any, NamedTuple
 
 from corkserve.dispatcher.cost import CostModel
+from corkserve.observability import PERIOD_S
 from corkserve.observability.snapshot import Activity, Curve, FrameColumn, Recent, Second
 
-RECENT_S = 300.0
 _RECENT_BATCHES = 256
 _GAPS_KEPT = 1024  # Between items.
 _TABLES_KEPT = 64
 _WAITS_SENT = 8  # Of each batch, for percentiles.
-_TIMELINE_S = 120
 _CURVE_POINTS = 64
 _PERCENTILES = (50, 95, 99)
 _LARGEST_WINS = ("seconds", "largest_request_rows")
+_SUMMED = set(Second.__struct_fields__) - {"at", "mean_ms", "worst_ms"}
 
 
 Table = dict[str, str]  # Each column's dtype, in order.
@@ -52,11 +52,10 @@ Report = tuple[Activity, dict[str, Samples]]
 
 
 class History:
-    """One worker's record of a method's recent batches, failures and traffic."""
+    """One worker's record of a method's recent batches, items and failures."""
 
     def __init__(self) -> None:
         self.batches: deque[tuple[Any, ...]] = deque(maxlen=_RECENT_BATCHES)  # As `BatchRecord`.
-        self.timeline: deque[Second] = deque(maxlen=_TIMELINE_S)
         # A generator's: when an item was sent, and after how long.
         self.first_items: deque[tuple[float, float]] = deque(maxlen=_RECENT_BATCHES)
         self.later_items: deque[tuple[float, float]] = deque(maxlen=_GAPS_KEPT)
@@ -73,18 +72,17 @@ class History:
 
     def report(self, full_rows: int, refused_since: int) -> Report:
         """Summarise the last five minutes. `refused_since` counts refusals since the last batch."""
-        since_s = time.monotonic() - RECENT_S
+        since_s = time.monotonic() - PERIOD_S
         batches = [batch for batch in starmap(BatchRecord, self.batches) if batch.ended_s > since_s]
-        activity = Activity(1, recent=_totals(batches, full_rows), timeline=list(self.timeline))
+        activity = Activity(1, recent=_totals(batches, full_rows))
         activity.recent.refused += refused_since
         activity.failed_in_a_row = self.failed_in_a_row if self._failed_s > since_s else 0
         activity.timings = [(batch.rows, round(batch.elapsed_s * 1000, 4)) for batch in batches]
-        latencies: Samples = []
-        for batch in batches:
-            step = len(batch.waits_s) // _WAITS_SENT + 1
-            some_s = batch.waits_s[step // 2 :: step]
-            weight = len(batch.waits_s) / (len(some_s) or 1)
-            latencies += [((wait_s + batch.elapsed_s) * 1000, weight) for wait_s in some_s]
+        latencies = [
+            ((wait_s + batch.elapsed_s) * 1000, weight)
+            for batch in batches
+            for wait_s, weight in some_waits(batch)
+        ]
         first, later = (
             [(1000 * time_s, 1.0) for at_s, time_s in items if at_s > since_s]
             for items in (self.first_items, self.later_items)
@@ -108,7 +106,7 @@ class DataFrameHistory:
 
     def columns(self) -> list[FrameColumn] | None:
         """The columns of the first argument that has varied. None if no DataFrame was seen."""
-        since_s = time.monotonic() - RECENT_S
+        since_s = time.monotonic() - PERIOD_S
         batches = [tables for at_s, tables in self._batches if at_s > since_s]
         for seen in zip(*batches, strict=False):
             if len({tuple(table.items()) for table in seen}) > 1:
@@ -122,6 +120,13 @@ class DataFrameHistory:
                     for name in names
                 ]
         return [] if batches else None
+
+
+def some_waits(batch: BatchRecord) -> list[tuple[float, float]]:
+    """A few of its requests' waits, each with how many it stands for."""
+    step = len(batch.waits_s) // _WAITS_SENT + 1
+    some_s = batch.waits_s[step // 2 :: step]
+    return [(wait_s, len(batch.waits_s) / len(some_s)) for wait_s in some_s]
 
 
 def curve_of(cost: CostModel, max_rows: int) -> Curve | None:
@@ -161,9 +166,9 @@ def combine(reports: Sequence[Report]) -> Activity:
         curve=next((part.curve for part in busiest_first if part.curve), None),
         group_curves=next((part.group_curves for part in busiest_first if part.group_curves), []),
         timings=[timing for part in parts for timing in part.timings],
-        latency_ms=_percentiles(reports, "latency_ms"),
-        first_item_ms=_percentiles(reports, "first_item_ms"),
-        between_items_ms=_percentiles(reports, "between_items_ms"),
+        latency_ms=percentiles(reports, "latency_ms"),
+        first_item_ms=percentiles(reports, "first_item_ms"),
+        between_items_ms=percentiles(reports, "between_items_ms"),
         timeline=[_merged(list(same)) for _, same in groupby(seconds, key=lambda s: s.at)],
     )
 
@@ -216,7 +221,7 @@ def _count_steps(batches: Sequence[BatchRecord], recent: Recent) -> None:
             last_batch[sender] = number
 
 
-def _percentiles(reports: Sequence[Report], name: str) -> dict[str, float]:
+def percentiles(reports: Sequence[Report], name: str) -> dict[str, float]:
     weighted = [each for _, samples in reports for each in samples.get(name, ())]
     found: dict[str, float] = {}
     total, below = sum(weight for _, weight in weighted), 0.0
@@ -229,14 +234,13 @@ def _percentiles(reports: Sequence[Report], name: str) -> dict[str, float]:
 
 
 def _merged(same: list[Second]) -> Second:
-    requests = sum(each.requests for each in same)
+    if len(same) == 1:
+        return same[0]
+    sums = {name: sum(getattr(each, name) for each in same) for name in _SUMMED}
+    total_ms = sum((each.mean_ms or 0) * each.requests for each in same)
     return Second(
-        same[0].at,
-        requests,
-        sum(each.refused for each in same),
-        sum(each.queued for each in same),
-        sum(each.mean_ms * each.requests for each in same) / (requests or 1),
-        max(each.worst_ms for each in same),
-        sum(each.running for each in same),
-        sum(each.items for each in same),
+        at=same[0].at,
+        mean_ms=total_ms / sums["requests"] if sums["requests"] else None,
+        worst_ms=max((each.worst_ms for each in same if each.worst_ms), default=None),
+        **sums,
     )

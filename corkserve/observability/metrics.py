@@ -8,11 +8,11 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from pathlib import Path
 from typing import NamedTuple
 
 from corkserve.dispatcher import RefusalReason, ReleaseReason
-from corkserve.observability.registry import Kind, MmapRegistry, read_registries
+from corkserve.observability.outcomes import ErrorLabels, RouteRings, this_second
+from corkserve.observability.registry import Kind, MmapRegistry, Series
 from corkserve.observability.snapshot import GroupCurve
 from corkserve.observability.tenants import TenantLabels
 
@@ -22,7 +22,7 @@ API_SERVER_NAMESPACE = "bentoml_api_server"
 CLIENT_LEFT = 499  # The status under which a request is counted if its caller left, as in nginx.
 LOAD_METRIC = "corkserve_worker_load_ratio"
 BACKLOG_METRIC = "corkserve_backlogged_sequences"
-_TOO_MANY_REQUESTS = 429
+_TOO_MANY_REQUESTS, _REFUSED = 429, 503
 _REJECTED_AT = "When a request last got 429"
 # BentoML's default bounds, which differ between its two generations.
 _SERVICE_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 180)
@@ -36,14 +36,14 @@ def identity_labels(service_name: str, runner_name: str | None) -> dict[str, str
     return labels if runner_name is None else {**labels, "runner_name": runner_name}
 
 
-def turned_away(folder: Path, since: float) -> Counter[str | None]:
+def turned_away(totals: Mapping[Series, list[float]], since: float) -> Counter[str | None]:
     """How many requests ever got 429, for each runner that has sent one since that Unix time.
 
     A concurrency limit answers before the method sees the request, so its history lacks these.
     """
     counts: Counter[str | None] = Counter()
     recent = set()
-    for series, cells in read_registries(folder, with_unnamed=True).items():
+    for series, cells in totals.items():
         labels = dict(series.labels)
         if series.help == _REJECTED_AT and cells[0] > since:
             recent.add(labels.get("runner_name"))
@@ -64,8 +64,13 @@ class RequestMetrics:
         bounds_s: Sequence[float] | None = None,
         *,
         expected_statuses: Sequence[int] = (200, 500),
+        rings: RouteRings | None = None,
     ) -> None:
+        """With `rings`, the requests are on the status page."""
         self._registry, self._namespace = registry, namespace
+        self._rings = rings
+        self._error_labels = ErrorLabels()
+        self._by_error: dict[tuple[int, str], memoryview[float]] = {}
         self._labels = {**identity, "endpoint": endpoint}
         is_legacy = namespace in (RUNNER_NAMESPACE, API_SERVER_NAMESPACE)
         self._bounds_s = bounds_s or (_LEGACY_BOUNDS_S if is_legacy else _SERVICE_BOUNDS_S)
@@ -92,8 +97,23 @@ class RequestMetrics:
         durations[-1] += duration_s
         self.in_progress[0] -= 1
         self._last[0] = time.time()
-        if status == _TOO_MANY_REQUESTS:
-            self._rejected_at[0] = self._last[0]
+        if status >= _TOO_MANY_REQUESTS:
+            if status == _TOO_MANY_REQUESTS:
+                self._rejected_at[0] = self._last[0]
+            elif status != _REFUSED and self._rings is not None:  # Refusals must stay cheap.
+                self._rings.update(this_second())
+
+    def count_error(self, status: int, error_type: str) -> None:
+        """Call it before `finish`, for a request that ends with an exception."""
+        key = status, self._error_labels.label(error_type)
+        if (cells := self._by_error.get(key)) is None:
+            labels = {**self._labels, "http_response_code": str(int(status)), "error_type": key[1]}
+            cells = self._by_error[key] = self._registry.series(
+                "corkserve_errors_total", "counter", "Requests that ended with an exception", labels
+            )
+            if self._rings is not None:
+                self._rings.follow(cells, *key)
+        cells[0] += 1
 
     def count_successes(self) -> None:
         """As `finish` with 200 for each of `uncounted_s`. A batch's mostly fall in one bucket."""
@@ -124,6 +144,8 @@ class RequestMetrics:
                 self._bounds_s,
             ),
         )
+        if self._rings is not None:
+            self._rings.follow(cells[0], status)
         return cells
 
 

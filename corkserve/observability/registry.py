@@ -12,18 +12,23 @@ import fcntl
 import itertools
 import json
 import mmap
+import operator
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from corkserve.observability import PERIOD_S
 from corkserve.observability.logs import log
 
 # A "gauge" is summed over live processes; a "latest" is the largest value that any ever wrote.
 # A "shared" is a gauge that outlives its writers, since they all write the same cell.
-Kind = Literal["counter", "gauge", "latest", "shared", "histogram"]
+# A "ring" is a gauge with a cell for each recent second, and a few to spare.
+Kind = Literal["counter", "gauge", "latest", "shared", "histogram", "ring"]
+RING_CELLS = PERIOD_S + 10
 
+_ENDS_WITH_ITS_WRITER = ("gauge", "ring")
 _PAGE_BYTES = 64 * 1024
 _CELL_BYTES = 8
 _RESTORE_WAIT_S = 2.0
@@ -40,6 +45,8 @@ class Series(NamedTuple):
 
     @property
     def cell_count(self) -> int:
+        if self.kind == "ring":
+            return RING_CELLS
         # A histogram has a count for each bound, one for what is above them all, and the sum.
         return len(self.bounds) + 2 if self.kind == "histogram" else 1
 
@@ -106,8 +113,8 @@ class MmapRegistry:
         self._index = os.open(index_path, os.O_RDWR | os.O_CREAT, 0o600)
         self._read_index(index_path.read_bytes())
         for series, offset in self._offsets.items():
-            if series.kind == "gauge":
-                self._cells(offset, series)[0] = 0
+            if series.kind in _ENDS_WITH_ITS_WRITER:
+                self._cells(offset, series).cast("B")[:] = bytes(series.size_bytes)
 
     def _read_index(self, lines: bytes) -> None:
         """Learn of the series that other processes have written behind the known ones."""
@@ -165,14 +172,13 @@ def read_registries(folder: Path, *, with_unnamed: bool = False) -> dict[Series,
     totals: dict[Series, list[float]] = {}
     for index, cells, is_live in _read_files(folder):
         for series, offset in _parse_index(index):
-            first = offset // _CELL_BYTES
-            is_shown = (series.names or with_unnamed) and (is_live or series.kind != "gauge")
-            if not is_shown or first + series.cell_count > len(cells):
+            first, count = offset // _CELL_BYTES, series.cell_count
+            has_ended = not is_live and series.kind in _ENDS_WITH_ITS_WRITER
+            if has_ended or not (series.names or with_unnamed) or first + count > len(cells):
                 continue
-            total = totals.setdefault(series, [0.0] * series.cell_count)
-            for position in range(series.cell_count):
-                pair = total[position], cells[first + position]
-                total[position] = max(pair) if series.kind == "latest" else sum(pair)
+            combine = max if series.kind == "latest" else operator.add
+            total = totals.get(series) or [0.0] * count
+            totals[series] = list(map(combine, total, cells[first : first + count]))
     return totals
 
 

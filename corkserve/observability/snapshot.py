@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+Health = Literal["healthy", "degraded", "failing", "unknown"]
+
 
 class Recent(Struct):
     """Totals over a method's last batches. The JSON keys call a batch a "call".
@@ -66,16 +68,43 @@ class GroupCurve(Struct):
 
 
 class Second(Struct):
-    """One second of a method's traffic."""
+    """One second of a method's traffic. A timeline leaves out those in which nothing happened."""
 
-    at: int  # Unix time.
-    requests: int
+    at: int  # The Unix time of its end.
+    requests: int  # Those that succeeded.
     refused: int
     queued: int  # At the end of the second.
-    mean_ms: float
-    worst_ms: float
+    mean_ms: float | None  # None with no requests.
+    worst_ms: float | None
     running: int = 0  # At the end of the second.
     items: int = 0  # Sent by a generator.
+    failed: int = 0
+    calls: int = 0
+    rows: int = 0
+    wait_s: float = 0.0
+    model_s: float = 0.0
+
+
+class ErrorCount(Struct):
+    """How many requests ended with one type of exception. Its text may hold a caller's data."""
+
+    type: str  # Empty if only the status is known, as for a mounted app.
+    status: int
+    count: int
+
+    def __str__(self) -> str:
+        what = f"{self.type} ({self.status})" if self.type else f"with status {self.status}"
+        return f"{self.count:,} {what}"
+
+
+class Period(Struct):
+    """What is known of a method's requests in the whole period of its timeline."""
+
+    errors: list[ErrorCount] = []  # The commonest.
+    timings: list[tuple[int, float, float]] = []  # Rows, milliseconds, and about how many batches.
+    latency_ms: dict[str, float] = {}  # By percentile, as are a generator's next two.
+    first_item_ms: dict[str, float] = {}
+    between_items_ms: dict[str, float] = {}
 
 
 class FrameColumn(Struct):
@@ -109,6 +138,7 @@ class Activity(Struct):
     timeline: list[Second] = []
     # None if it is sent no DataFrames, and empty unless their columns or dtypes vary.
     frame_columns: list[FrameColumn] | None = None
+    period: Period = field(default_factory=Period)
 
 
 class Caller(Struct):
@@ -172,18 +202,70 @@ class Finding(Struct):
 
     id: str
     severity: Literal["warning", "note"]
-    method: str  # Or "api_server".
+    method: str  # Or a runner, a mounted app's route, or "api_server".
     title: str
     evidence: str
     fix: str
     settings: dict[str, Any] = {}  # The fix by full key, where configuration can make it.
 
 
+class Outcomes(Struct):
+    """How the period's requests to one route ended, or those to a method behind the routes."""
+
+    name: str  # The route, or else the method.
+    method: str | None = None  # None for a mounted app.
+    requests: int = 0
+    failed: int = 0  # With 5xx.
+    refused: int = 0  # With 429 or 503.
+    invalid: int = 0  # With another 4xx.
+    left: int = 0  # Their callers hung up.
+    errors: list[ErrorCount] = []  # The commonest.
+    last_failed_at: int | None = None  # Unix time.
+
+
+class RouteSecond(Struct):
+    """One second's requests to all routes."""
+
+    at: int  # The Unix time of its end.
+    succeeded: int = 0
+    failed: int = 0
+    refused: int = 0
+    invalid: int = 0
+    left: int = 0
+
+
+class WorkerStatus(Struct):
+    """One worker. Only one that is ready can tell more than its state and its restarts."""
+
+    runner: str
+    index: int | None  # None for one on another host that did not answer.
+    state: Literal["ready", "silent", "starting", "crash loop", "unreachable"]
+    restarts: int | None = None  # None in a runner server, whose own status has them.
+    restarted_at: float | None = None  # Unix time.
+    host: str | None = None
+    pid: int | None = None
+    uptime_s: float | None = None
+    cpu_cores: float | None = None  # In use, over the last few seconds.
+    memory_bytes: int | None = None  # Resident.
+    version: str | None = None  # corkserve's.
+    models: list[str] = []  # Each as NAME:VERSION.
+
+    @property
+    def name(self) -> str:
+        return self.runner if self.index is None else f"{self.runner}:{self.index}"
+
+
 class Snapshot(Struct):
-    """The status of all methods of a service."""
+    """The health of a service, and the status of all its methods."""
 
     service: str
     version: str
     methods: list[MethodStatus]
     findings: list[Finding] = []
     key_file_error: str | None = None  # Why the present `api_keys_file` is not in force.
+    health: Health = "unknown"
+    at: int = 0  # The Unix time at which the present second ends.
+    period_s: int = 0  # Less than `PERIOD_S` on a server that is younger.
+    outcomes: list[Outcomes] = []
+    timeline: list[RouteSecond] = []
+    workers: list[WorkerStatus] = []

@@ -25,7 +25,8 @@ from corkserve.observability.findings.overlap import could_overlap
 from corkserve.observability.snapshot import Activity, Curve, Recent
 from tests.support import loading
 from tests.support.loading import callers
-from tests.support.serving import PATIENCE_S, serve_source, wait_until
+from tests.support.serving import serve_source, wait_until
+from tests.support.status import findings_of, snapshot_of
 
 SOURCE = """
 import asyncio, time
@@ -149,7 +150,9 @@ class Clinic:
 
     @api(batchable=True)
     def broken(self, rows: list[int]) -> list[int]:
-        return [1 // row for row in rows]
+        if 0 in rows:
+            raise corkserve.exceptions.InvalidArgument
+        return rows
 
 @service
 class Front:
@@ -178,22 +181,10 @@ def server(folder, gate):
         yield server
 
 
-def status(server):
-    """The status with the worker's report in it, which is left out if it takes over a second."""
-    for _ in range(PATIENCE_S):
-        answer = server.get("/status.json").json()
-        if all(each["id"] != "worker_silent" for each in answer["findings"]):
-            return answer
-    pytest.fail("the worker does not report")
-
-
-def findings(server, method):
-    found = status(server)["findings"]
-    return {each["id"]: each for each in found if each["method"].endswith(f".{method}")}
-
-
 def activity_of(server, method):
-    return next(each["activity"] for each in status(server)["methods"] if each["method"] == method)
+    return next(
+        each["activity"] for each in snapshot_of(server)["methods"] if each["method"] == method
+    )
 
 
 def together(server, method, bodies):
@@ -216,62 +207,62 @@ def in_turn(server, method, bodies):
 def test_a_healthy_method_has_no_findings(server):
     with callers(server, 6, "/healthy", {"rows": [1]}):
         wait_until(lambda: activity_of(server, "healthy")["recent"]["calls"] >= 25)
-    assert findings(server, "healthy") == {}
+    assert findings_of(server, "healthy") == {}
 
 
 def test_a_method_that_is_not_batchable_is_named_once_its_requests_wait(server):
-    assert findings(server, "plain") == {}
+    assert findings_of(server, "plain") == {}
     together(server, "plain", [{"rows": [1]}] * 30)
-    assert list(findings(server, "plain")) == ["not_batchable"]
+    assert list(findings_of(server, "plain")) == ["not_batchable"]
 
 
 def test_batching_disabled(server):
-    assert list(findings(server, "off")) == ["batching_disabled"]
+    assert list(findings_of(server, "off")) == ["batching_disabled"]
     assert "Clinic.off: The method is batchable, but batching.enabled is false" in server.log
 
 
 def test_a_type_that_cannot_be_batched(server):
     assert server.post("/untyped", {"rows": "private"}).status_code == 400
-    evidence = findings(server, "untyped")["unbatchable_type"]["evidence"]
+    evidence = findings_of(server, "untyped")["unbatchable_type"]["evidence"]
     assert "str" in evidence and "private" not in evidence
 
 
 def test_options_that_fragment_batches(server):
     together(server, "optional", [{"rows": [1], "k": k} for k in range(15)])
-    assert "options" in findings(server, "optional")["fragmented"]["title"]
+    assert "options" in findings_of(server, "optional")["fragmented"]["title"]
 
 
 def test_shapes_that_fragment_batches(server):
     together(server, "shaped", [{"rows": [[1] * n]} for n in range(1, 16)])
-    assert "pad_value" in findings(server, "shaped")["fragmented"]["fix"]
+    assert "pad_value" in findings_of(server, "shaped")["fragmented"]["fix"]
 
 
 def test_fifty_calls_in_turn_never_overlap(server):
     in_turn(server, "lonely", [[1]] * 50)
-    assert list(findings(server, "lonely")) == ["never_overlap"]
+    assert list(findings_of(server, "lonely")) == ["never_overlap"]
 
 
 def test_batches_at_the_cap(server):
     in_turn(server, "capped", [[1]] * 4)
     together(server, "capped", [{"rows": [1]}] * 60)
-    assert findings(server, "capped")["at_the_cap"]["settings"] == {
+    assert findings_of(server, "capped")["at_the_cap"]["settings"] == {
         "services.Clinic.methods.capped.batching.max_batch_size": 4
     }
     change = {"method": "capped", "batching": {"max_batch_size": 16}}
     server.post("/corkserve/batching", change, headers={"authorization": "Bearer t"})
-    assert findings(server, "capped") == {}  # The old calls' waits say nothing of the new size.
+    assert findings_of(server, "capped") == {}  # The old calls' waits say nothing of the new size.
 
 
 def test_a_method_that_mostly_waits(server):
     together(server, "waiting", [{"rows": [1]}] * 30)
-    found = findings(server, "waiting")["could_overlap"]
+    found = findings_of(server, "waiting")["could_overlap"]
     key = "services.Clinic.methods.waiting.batching.max_concurrent_batches"
     assert found["settings"] == {key: "auto"}
 
 
 def test_a_method_that_computes_is_not_told_to_overlap(server):
     together(server, "computing", [{"rows": [1]}] * 30)
-    assert "could_overlap" not in findings(server, "computing")
+    assert "could_overlap" not in findings_of(server, "computing")
 
 
 @pytest.mark.parametrize(
@@ -306,10 +297,10 @@ def test_doctor_names_the_options_that_change_the_cost(server):
 def test_a_model_whose_cost_is_purely_per_row(server):
     def is_found():  # On a busy machine, late wake-ups look like a fixed cost for a while.
         in_turn(server, "looped", [[1] * rows for rows in (1, 4, 2)] * 6)
-        return "no_gain" in findings(server, "looped")
+        return "no_gain" in findings_of(server, "looped")
 
     wait_until(is_found)
-    assert "cannot help" in findings(server, "looped")["no_gain"]["title"]
+    assert "cannot help" in findings_of(server, "looped")["no_gain"]["title"]
 
 
 @pytest.mark.parametrize(("fixed_ms", "count"), [(0, 1), (4, 0)])
@@ -324,45 +315,45 @@ def test_a_few_stalls_neither_hide_nor_feign_a_cost_per_row(fixed_ms, count):
 
 def test_padding_from_buckets(server):
     in_turn(server, "bucketed", [[1, 2, 3]] * 10)
-    assert list(findings(server, "bucketed")["bucket_waste"]["settings"].values()) == [[3, 16]]
+    assert list(findings_of(server, "bucketed")["bucket_waste"]["settings"].values()) == [[3, 16]]
     assert server.metric("corkserve_padded_rows_total", method_name="bucketed") == 130
     for buckets in ([3, 16], None):
         change = {"method": "bucketed", "batching": {"buckets": buckets}}
         server.post("/corkserve/batching", change, headers={"authorization": "Bearer t"})
-        assert findings(server, "bucketed") == {}
+        assert findings_of(server, "bucketed") == {}
 
 
 def test_padding_from_lengths(server):
     for _ in range(10):
         together(server, "padded", [{"rows": [[1.0] * length]} for length in (1, 1, 100, 1, 1, 1)])
-    assert "length_waste" in findings(server, "padded")
+    assert "length_waste" in findings_of(server, "padded")
     added = server.metric("corkserve_padded_length_total", method_name="padded")
     assert added and added % 99 == 0
 
 
 def test_requests_that_are_split(server):
     in_turn(server, "split", [[1] * 10] * 4)
-    assert list(findings(server, "split")["requests_split"]["settings"].values()) == [10]
+    assert list(findings_of(server, "split")["requests_split"]["settings"].values()) == [10]
     assert server.metric("corkserve_queue_wait_seconds_count", method_name="split") == 4
 
 
 def test_waiting_that_dominates(server):
     in_turn(server, "windowed", [[1]] * 10)
-    assert list(findings(server, "windowed")["queue_dominates"]["settings"].values()) == [
+    assert list(findings_of(server, "windowed")["queue_dominates"]["settings"].values()) == [
         "adaptive"
     ]
 
 
 def test_a_target_below_the_models_time(server):
     in_turn(server, "slow", [[1]] * 3)
-    (target_ms,) = findings(server, "slow")["target_too_low"]["settings"].values()
+    (target_ms,) = findings_of(server, "slow")["target_too_low"]["settings"].values()
     assert target_ms >= 40
     assert server.metric("corkserve_deadline_misses_total", method_name="slow") == 3
 
 
 def test_a_lowered_memory_ceiling(server):
     in_turn(server, "hungry", [[1] * 8])
-    assert list(findings(server, "hungry")["memory_ceiling"]["settings"].values()) == [4]
+    assert list(findings_of(server, "hungry")["memory_ceiling"]["settings"].values()) == [4]
 
 
 def test_overload_gives_workers_and_a_queue_bound(server, gate):
@@ -374,20 +365,20 @@ def test_overload_gives_workers_and_a_queue_bound(server, gate):
     held.release()
     gate.let_through()
     assert running.result().is_success and queued.result().is_success
-    workers, bound = findings(server, "swamped")["overload"]["settings"].values()
+    workers, bound = findings_of(server, "swamped")["overload"]["settings"].values()
     recent = activity_of(server, "swamped")["recent"]
     call_s = recent["model_s"] / recent["calls"]
     assert workers >= (recent["requests"] + recent["refused"]) / recent["seconds"] * call_s > 1
     assert bound == pytest.approx(workers / call_s * (50 - call_s), abs=1)
 
 
-def test_a_method_whose_calls_all_fail_is_named_until_one_succeeds(server):
+def test_a_method_that_blames_every_caller_is_named_until_one_succeeds(server):
     for _ in range(10):
-        assert findings(server, "broken") == {}
-        assert server.post("/broken", {"rows": [0]}).status_code == 500
-    assert "last 10 calls" in findings(server, "broken")["calls_fail"]["evidence"]
+        assert findings_of(server, "broken") == {}
+        assert server.post("/broken", {"rows": [0]}).status_code == 400
+    assert "last 10 calls" in findings_of(server, "broken")["calls_fail"]["evidence"]
     in_turn(server, "broken", [[1]])
-    assert findings(server, "broken") == {}
+    assert findings_of(server, "broken") == {}
 
 
 def described(**fields):
@@ -472,10 +463,10 @@ def test_requests_that_a_concurrency_limit_turns_away(tmp_path):
     key = "services.Embedder.traffic.max_concurrency"
     env = {"BENTOML_CONFIG_OPTIONS": f"{key}=2 services.Embedder.batching.max_batch_size=2"}
     with serve_source(loading.SOURCE, tmp_path, env=env) as server:
-        assert findings(server, "embed") == {}
+        assert findings_of(server, "embed") == {}
         with callers(server, 4) as statuses:
             wait_until(lambda: statuses.count(429) >= 10)
-        found = findings(server, "embed")["limit_refuses"]
+        found = findings_of(server, "embed")["limit_refuses"]
         assert f"answered {statuses.count(429):,} requests" in found["evidence"]
         assert found["settings"] == {key: 4}
 

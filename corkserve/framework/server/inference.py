@@ -29,6 +29,7 @@ from corkserve.observability.logs import log
 from corkserve.observability.metrics import CLIENT_LEFT, RequestMetrics
 from corkserve.observability.tenants import TenantRequests
 from corkserve.runners.client.request import ClientRequest, Starter, timed_out
+from corkserve.runners.rpc.failures import error_type
 from corkserve.runners.rpc.messages import RequestHead, ResponseHead
 
 _OPTION_HEADERS = frozenset((b"x-request-id", b"x-priority", b"x-deadline-ms"))
@@ -202,7 +203,10 @@ class InferenceRequest(ClientRequest):
             self._fail(error)
 
     def on_error(self, error: BaseException) -> None:
-        response = self.endpoint.codec.encode_error(error)
+        response, metrics = self.endpoint.codec.encode_error(error), self.endpoint.metrics
+        is_refusal = response[0] == 429 or isinstance(error, Overloaded)
+        if not (is_refusal or self.is_over or metrics is None):
+            metrics.count_error(response[0], error_type(error))
         if self._stream is None or not self._stream.has_begun:
             self.respond(response)
         elif not self.is_over:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from corkserve.framework.server.telemetry import Sampler, Telemetry
 from corkserve.framework.server.tokens import Tokens
 from corkserve.framework.server.tracker import RequestTracker
 from corkserve.observability.metrics import RequestMetrics, identity_labels
+from corkserve.observability.outcomes import RouteRings, this_second
 from corkserve.observability.registry import MmapRegistry
 from corkserve.observability.tenants import TenantRequests
 from corkserve.runners.client.pool import WorkerPool
@@ -61,6 +63,9 @@ class RequestPath:
             )
         self._callees: Callees | None = None
         self._metrics: dict[str, RequestMetrics] = {}
+        self._rings: list[RouteRings] = []
+        self.system_labels: set[str] = set()  # Of routes, such as probes, that are not the service.
+        self.started_at = this_second()
         # In the loop's own threads, /metrics would wait behind a queue of images.
         self._image_threads = ThreadPoolExecutor(thread_name_prefix="image-encoder")
 
@@ -73,13 +78,14 @@ class RequestPath:
         """Connect to the workers, and close everything afterwards."""
         for pool in self.pools.values():
             pool.open()
-        watcher = self._key_watcher
-        watching = None if watcher is None else asyncio.create_task(watcher.watch_forever())
+        chores = [asyncio.create_task(self._update_rings_forever())]
+        if self._key_watcher is not None:
+            chores.append(asyncio.create_task(self._key_watcher.watch_forever()))
         try:
             yield
         finally:
-            if watching is not None:
-                watching.cancel()
+            for chore in chores:
+                chore.cancel()
             for pool in list(self.pools.values()):
                 await pool.close()
             self._telemetry.close()
@@ -136,6 +142,9 @@ class RequestPath:
         settings, application = self._settings.metrics, self.application
         is_scrape = label in ("/metrics", f"{application.path_prefix}/metrics")
         if settings.enabled and label not in self._metrics and not is_scrape:
+            rings = None
+            if label not in self.system_labels:
+                self._rings.append(rings := RouteRings(self.registry, label))
             self._metrics[label] = RequestMetrics(
                 self.registry,
                 settings.namespace or application.metrics_namespace,
@@ -143,11 +152,23 @@ class RequestPath:
                 label,
                 settings.duration_buckets_s,
                 expected_statuses=expected_statuses,
+                rings=rings,
             )
         return self._metrics.get(label)
 
+    def update_rings(self, at: int) -> None:
+        """Let every API server see this one's requests up to now, under the second `at`."""
+        for rings in self._rings:
+            rings.update(at)
+
     def access_log_for(self, path: str) -> AccessLog | None:
         return self._access_log if self._access_log.covers(path) else None
+
+    async def _update_rings_forever(self) -> None:
+        while True:
+            now_s = time.time()
+            self.update_rings(second := round(now_s))
+            await asyncio.sleep(second + 1 - now_s)
 
     def _callee(self, model: Model) -> Callee:
         from corkserve.framework.v2.callees import Callees

@@ -6,12 +6,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from corkserve.exceptions import InternalServerError, InvalidArgument
+from corkserve.exceptions import InternalServerError, InvalidArgument, Overloaded
 from corkserve.framework.v2.messages import InferRequest
 from corkserve.framework.v2.model import Model, TensorSpec
 from corkserve.framework.v2.tensor import Tensor
 from corkserve.observability.metrics import RequestMetrics
 from corkserve.runners.client.request import ClientRequest, Starter
+from corkserve.runners.rpc.failures import error_type, status_of
 
 Tensors = dict[str, Tensor]
 
@@ -59,6 +60,11 @@ class Callee:
             self._metrics.in_progress[0] += 1
             self._metrics.finish(status, took_s)
         return took_s
+
+    def count_error(self, request: ClientRequest, error: BaseException) -> None:
+        if self._metrics is not None and not isinstance(error, Overloaded):
+            self._metrics.count_error(status_of(error), error_type(error))
+        self.count(request, status_of(error))
 
     def _check(self, tensors: Tensors) -> None:
         model = self.model

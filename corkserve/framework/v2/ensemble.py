@@ -325,4 +325,4 @@ class _StepRequest(ClientRequest):
 
     def end(self, error: BaseException) -> None:
         self.is_over, self.error = True, error
-        self.node.callee.count(self, status_of(error))
+        self.node.callee.count_error(self, error)

@@ -1,4 +1,4 @@
-"""Why a method batches badly, and what to change.
+"""What is wrong with a service or holds it back, and what to change.
 
 Each check is a pure function of a snapshot. Before the server has started a snapshot has no
 activity, so the same checks give the start-up log, `/status` and `corkserve doctor` their findings.
@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 
 from msgspec.structs import replace
 
-from corkserve.observability.findings import composition, load, overlap, sequences, setup
+from corkserve.observability.findings import composition, health, load, overlap, sequences, setup
 from corkserve.observability.snapshot import Finding, MethodStatus, Snapshot
 
 # Findings that only restate another about the same method, which is nearer the cause.
@@ -45,11 +45,15 @@ _NOT_FOR_STEPS = {
 # One of these says how many workers the load needs. The other ways to serve more are then notes.
 _OVERLOADS = {"overload", "callers_hang_up"}
 _ALTERNATIVES = {"at_the_cap", "could_overlap", "no_gain"}
+# Each of these says why requests are refused.
+_REFUSALS = {*_OVERLOADS, "bursts_refused", "slots_full", "target_too_low", "worker_silent"}
+_REFUSALS |= {"limit_refuses", "starved_by_limit"}
 
 
 def diagnose(snapshot: Snapshot) -> list[Finding]:
-    """Run every check, and return the findings with the warnings first."""
-    findings = list(setup.key_file_rejected(snapshot))
+    """Run every check, and return the findings with those about health first, then warnings."""
+    findings = [each for check in health.CHECKS for each in check(snapshot)]
+    findings += setup.key_file_rejected(snapshot)
     # A caller that is short of threads has a queue of its own, for which one finding is enough.
     starving = {
         caller.runner
@@ -65,7 +69,9 @@ def diagnose(snapshot: Snapshot) -> list[Finding]:
         if any(each.id in _OVERLOADS for each in found):
             found = [_as_alternative(each) if each.id in _ALTERNATIVES else each for each in found]
         findings += found
-    return sorted(findings, key=lambda each: each.severity != "warning")
+    if not any(each.id in _REFUSALS for each in findings):
+        findings += health.requests_refused(snapshot)
+    return sorted(findings, key=lambda each: (each.id not in health.IDS, each.severity == "note"))
 
 
 def _check(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:

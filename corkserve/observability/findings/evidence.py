@@ -9,6 +9,7 @@ from corkserve.observability.snapshot import Activity, MethodStatus, Recent
 ENOUGH = 10  # Batches or requests. Fewer say nothing of the traffic.
 AIMED_UTILISATION = 0.8
 WORTHWHILE_GAIN = 1.15
+REFUSED_SHARE = 0.02
 _NOTICEABLE_WAIT_S = 0.005
 _TARGET_SHARE = 0.8  # Of the callers' patience. It leaves time for the network.
 
@@ -24,7 +25,7 @@ def mostly_waits(activity: Activity | None) -> bool:
 
 
 def is_refusing(recent: Recent) -> bool:
-    return recent.refused >= max(ENOUGH, 0.02 * (recent.requests + recent.refused))
+    return recent.refused >= max(ENOUGH, REFUSED_SHARE * (recent.requests + recent.refused))
 
 
 def target_within_patience_ms(method: MethodStatus, activity: Activity) -> int | None:
@@ -37,6 +38,20 @@ def target_within_patience_ms(method: MethodStatus, activity: Activity) -> int |
 
 def ms(value: float) -> str:
     return f"{value:,.0f} ms" if value >= 10 else f"{value:.2g} ms"
+
+
+def duration(seconds: float) -> str:
+    for unit, length_s in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length_s:
+            return f"{seconds / length_s:.0f} {unit}"
+    return f"{max(seconds, 1):.0f} s"
+
+
+def percent(part: int, whole: int) -> str:
+    """A small share is not rounded to 0%, nor a large one to 100%."""
+    if 0 < part < whole / 100:
+        return "under 1%"
+    return "over 99%" if 0.99 * whole < part < whole else share(part, whole or 1)
 
 
 def share(part: float, whole: float) -> str:

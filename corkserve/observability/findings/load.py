@@ -1,4 +1,4 @@
-"""Findings about failures, time, memory and capacity."""
+"""Findings about time, memory and capacity."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from corkserve.observability.findings.evidence import (
     AIMED_UTILISATION,
-    ENOUGH,
     is_refusing,
     mostly_waits,
     ms,
@@ -15,33 +14,6 @@ from corkserve.observability.findings.evidence import (
     target_within_patience_ms,
 )
 from corkserve.observability.snapshot import Activity, Finding, MethodStatus
-
-
-def workers_silent(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
-    if activity.workers < method.workers:
-        yield Finding(
-            "worker_silent",
-            "warning",
-            method.name,
-            "A worker does not answer",
-            f"{method.workers - activity.workers} of {method.workers} workers did not report. One "
-            "may be restarting, stopped, or in a call that holds the GIL.",
-            "See the server's log. A hung worker is replaced after batch_timeout_s.",
-        )
-
-
-def calls_fail(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
-    # Bisecting a batch for one bad request fails once for each halving.
-    halvings = method.max_batch_size.bit_length() if method.is_batched else 0
-    if activity.failed_in_a_row >= max(ENOUGH, halvings + 2):
-        yield Finding(
-            "calls_fail",
-            "warning",
-            method.name,
-            "Every call fails",
-            f"The method raised in each of a worker's last {activity.failed_in_a_row:,} calls.",
-            "See the server's log for the cause, or the replies if their status is 4xx.",
-        )
 
 
 def target_too_low(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
@@ -206,8 +178,6 @@ def _bursts_refused(method: MethodStatus, evidence: str, bound: int) -> Finding:
 
 
 CHECKS = (
-    workers_silent,
-    calls_fail,
     target_too_low,
     memory_ceiling,
     queue_dominates,

@@ -9,8 +9,8 @@ from importlib.resources import files
 
 
 @functools.cache
-def status_page(source: str) -> tuple[str, str]:
-    """The page that polls the relative URL `source`, and its Content-Security-Policy."""
+def status_page(root: str) -> tuple[str, str]:
+    """The page and its Content-Security-Policy. `root` is the relative URL of the API's page."""
     page, style, script = (
         (files(__package__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
@@ -18,7 +18,7 @@ def status_page(source: str) -> tuple[str, str]:
         f"default-src 'none'; connect-src 'self'; img-src data:; style-src {_digest(style)}; "
         f"script-src {_digest(script)}"
     )
-    return page.format(style=style, script=script, source=source), policy
+    return page.format(style=style, script=script, root=root), policy
 
 
 def _digest(text: str) -> str:

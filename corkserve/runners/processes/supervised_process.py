@@ -15,6 +15,7 @@ from pathlib import Path
 
 from corkserve.observability.logs import log
 from corkserve.observability.registry import MmapRegistry
+from corkserve.observability.restarts import RestartMetrics
 from corkserve.runners.processes import crash_loops
 from corkserve.runners.processes.launcher import LocalProcess, StartFailure
 from corkserve.runners.processes.plan import ProcessPlan
@@ -41,7 +42,7 @@ class SupervisedProcess:
     ) -> None:
         self.plan = plan
         self._launch = functools.partial(LocalProcess.start, plan, listener, run_folder)
-        self._restarts = restart_counter(registry, plan) if registry else [0.0]
+        self._restarts = RestartMetrics(registry, plan.labels) if registry else None
         self._alive: set[LocalProcess] = set()  # Also those that are starting or retiring.
         self._serving: LocalProcess | None = None
         self._is_serving = asyncio.Event()
@@ -141,7 +142,8 @@ class SupervisedProcess:
             async with self._start_lock:
                 if self._serving is not None:
                     return
-                self._restarts[0] += 1
+                if self._restarts is not None:
+                    self._restarts.count()
                 try:
                     await self._start()
                 except StartFailure as failure:
@@ -215,11 +217,6 @@ async def start_all(processes: Sequence[SupervisedProcess], patience_s: float = 
     for result in results:
         if isinstance(result, Exception):
             raise result
-
-
-def restart_counter(registry: MmapRegistry, plan: ProcessPlan) -> memoryview[float]:
-    name, text = "corkserve_worker_restarts_total", "Processes started in place of one that died"
-    return registry.series(name, "counter", text, plan.labels)
 
 
 async def _within(timeout_s: float, work: Awaitable[object]) -> bool:

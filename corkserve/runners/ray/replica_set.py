@@ -19,9 +19,10 @@ from corkserve._version import __version__
 from corkserve.dispatcher.scaling import Autoscaler
 from corkserve.observability.logs import log
 from corkserve.observability.registry import MmapRegistry
+from corkserve.observability.restarts import RestartMetrics
 from corkserve.runners import discovery
 from corkserve.runners.processes.plan import USER_METRICS_VARIABLE, ProcessPlan
-from corkserve.runners.processes.supervised_process import HOOKS_S, restart_counter
+from corkserve.runners.processes.supervised_process import HOOKS_S
 from corkserve.runners.ray import sync
 from corkserve.runners.ray.actor import ActorStatus, WorkerActor
 from corkserve.runners.ray.plan import ReplicaSetPlan
@@ -131,7 +132,7 @@ class ReplicaHandle:
         self.failure = ""
         self._set_plan = set_plan
         self._folder = folder
-        self._restarts = restart_counter(registry, plan)
+        self._restarts = RestartMetrics(registry, plan.labels)
         self._silent_since_s: float | None = time.monotonic()
         self._actor_id = ""
         self._metrics: MetricsSync | None = None
@@ -199,7 +200,7 @@ class ReplicaHandle:
         if self._metrics is None or status.actor_id != self._actor_id:
             if self._metrics is not None:
                 self._metrics.close()
-                self._restarts[0] += 1
+                self._restarts.count()
             users_folder = Path(self._plan.env[USER_METRICS_VARIABLE])
             self._metrics = MetricsSync(self._folder, users_folder, status.actor_id)
             self._actor_id, self.address = status.actor_id, None

@@ -19,9 +19,21 @@ _MOST_PROBLEMS = 20
 def to_failure(message_id: int, error: BaseException) -> Failure:
     """This never raises, whatever a user's exception class does, since a caller is waiting."""
     failure = _described(message_id, error)
+    failure.error_type = error_type(error)
     if failure.status == 500 and os.environ.get(DEVELOPMENT_VARIABLE):
         failure.traceback = _received_traceback(error) + _own_traceback(error)
     return failure
+
+
+def error_type(error: BaseException) -> str:
+    """The name of the class that was first raised, in whichever process."""
+    return str(vars(error).get("_error_type") or type(error).__name__)
+
+
+def with_type_of(cause: BaseException, error: BaseException) -> BaseException:
+    """`error`, which is counted as `cause`."""
+    vars(error)["_error_type"] = error_type(cause)
+    return error
 
 
 def shown_traceback(error: BaseException) -> str:
@@ -65,7 +77,7 @@ def to_error(failure: Failure) -> CorkserveException:
         )
     kind: type[CorkserveException] = getattr(exceptions, failure.kind, exceptions.RemoteException)
     error = kind(failure.message, error_code=failure.status)
-    vars(error)["_traceback"] = failure.traceback
+    vars(error).update(_traceback=failure.traceback, _error_type=failure.error_type)
     return error
 
 

@@ -129,6 +129,7 @@ class Failure(_Record, tag=7):
     reason: str = ""
     retry_after_s: float = 0.0
     traceback: str = ""  # Only under `--development`.
+    error_type: str = ""  # The class that was first raised, in this worker or one that it called.
 
 
 class LoadReport(_Record, tag=8):
@@ -153,7 +154,7 @@ class GoAway(_Record, tag=10):
 
 
 class ControlRequest(_Record, tag=11):
-    """Asks the worker itself for "status", "changes" or "profile". It ends like an `Invoke`."""
+    """Asks the worker itself for a topic such as "status". It ends like an `Invoke`."""
 
     id: int
     topic: str

@@ -22,6 +22,7 @@ from corkserve.runners.rpc.protocol import RpcProtocol
 from corkserve.runners.worker.method_runner import MethodRunner
 from corkserve.runners.worker.profiler import Profile
 from corkserve.runners.worker.tracing import WorkerTracer
+from corkserve.runners.worker.usage import WorkerUsage
 
 if TYPE_CHECKING:
     from corkserve.runners.worker.stateful_runner import StatefulRunner
@@ -34,11 +35,13 @@ class AdminHandler:
         self,
         methods: Mapping[str, MethodRunner],
         tracer: WorkerTracer,
+        usage: WorkerUsage,
         apply_overrides: Callable[[], None],
         show_memory: Callable[[], None],
     ) -> None:
         self._methods = {name: m for name, m in methods.items() if not m.method.is_internal}
         self._tracer = tracer
+        self._usage = usage
         self._apply_overrides = apply_overrides
         self._show_memory = show_memory
         self._loop = asyncio.get_running_loop()
@@ -54,6 +57,8 @@ class AdminHandler:
                 runner = cast("StatefulRunner", self._methods[request.arguments["method"]])
                 reply = functools.partial(_reply, caller, request.id)
                 runner.answer(reply, request.arguments["sequence"])
+            elif request.topic == "usage":
+                _reply(caller, request.id, self._usage.report())
             else:
                 self._apply_overrides()
                 _reply(caller, request.id, self._reports() if request.topic == "status" else None)
@@ -81,6 +86,7 @@ class AdminHandler:
         for stats, load in zip(measured, loads, strict=True):
             stats.show_load(load)
         self._show_memory()
+        self._usage.end_second()
         self._apply_overrides()
 
     def _start_profile(

@@ -21,6 +21,7 @@ from corkserve.exceptions import (
 )
 from corkserve.observability.logs import log
 from corkserve.runners.rows.collator import BatchSizeMismatch
+from corkserve.runners.rpc.failures import with_type_of
 from corkserve.runners.worker.batch import STILL_OPEN, Outcome, RunningBatch
 from corkserve.runners.worker.executor import ModelExecutor
 from corkserve.runners.worker.model_errors import is_device_broken, is_out_of_memory, release_memory
@@ -64,6 +65,8 @@ class ResultHandler:
             if not isinstance(outcome, tuple):
                 if outcome is not STILL_OPEN:
                     self._blame(batch, request, outcome)
+                    if self._stats is not None and stop == request.rows:
+                        self._stats.take_back_success()
             elif stop - start == request.rows:
                 succeed(request, outcome, head)
             elif not request.is_answered and (shares := request.add_share(start, stop, outcome)):
@@ -97,7 +100,7 @@ class ResultHandler:
         self.check_device(error, [request])
         if not request.is_answered:
             self.log_error(self._label, error, [request])
-            self._replies.fail(request, error)
+            self._fail(request, error)
             self._engine.cancel(self._name, request, time.monotonic())
 
     def check_device(self, error: BaseException, requests: Iterable[WorkerRequest]) -> None:
@@ -140,8 +143,13 @@ class ResultHandler:
         self.log_error(self._label, error, requests, always=not is_of_batch)
         shown = error if len(batch.requests) == 1 else self._for_batch_mates(error, is_of_batch)
         for request in requests:
-            self._replies.fail(request, shown)
+            self._fail(request, with_type_of(error, shown))
             self._engine.cancel(self._name, request, now_s)
+
+    def _fail(self, request: WorkerRequest, error: BaseException) -> None:
+        if self._stats is not None and not request.is_answered:
+            self._stats.count_error(error)
+        self._replies.fail(request, error)
 
     def _for_batch_mates(self, error: BaseException, is_of_batch: bool) -> BaseException:
         """`error` with nothing in it that a user's code wrote."""

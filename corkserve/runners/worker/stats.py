@@ -9,18 +9,23 @@ import math
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
+from operator import attrgetter, sub
 
 from corkserve.dispatcher import BatchPolicy, CorkDispatcher, RefusalReason, ReleaseReason
 from corkserve.dispatcher.pieces import measure
 from corkserve.dispatcher.scaling import LoadEstimate, MethodLoad, Work
+from corkserve.exceptions import Overloaded
+from corkserve.observability import PERIOD_S
 from corkserve.observability.gpu import gpu_busy_share
-from corkserve.observability.history import RECENT_S, DataFrameHistory, History, Report, curve_of
+from corkserve.observability.history import DataFrameHistory, History, Report, curve_of
 from corkserve.observability.metrics import TIME_BOUNDS_S, BatchMetrics, MethodMetrics
+from corkserve.observability.outcomes import outcome_of, this_second
+from corkserve.observability.period import PeriodHistory
 from corkserve.observability.snapshot import GroupCurve, Second
 from corkserve.runners.description import MethodDescription
 from corkserve.runners.rows.dataframes import tables_in
 from corkserve.runners.rows.groups import StepGroup, describe_group
+from corkserve.runners.rpc.failures import error_type, status_of
 from corkserve.runners.worker.batch import RunningBatch
 from corkserve.runners.worker.item_timer import ItemTimer
 from corkserve.runners.worker.request import WorkerRequest
@@ -62,10 +67,12 @@ class MethodStats:
         self._step_rows = 0  # In this second.
         self._step_share = 0.0  # Of the rows, in the last second that had any.
         self._history = History()
+        self._period = PeriodHistory(self._history)
         self._frames, self._last_hashes = DataFrameHistory(), _NONE
         self._refused = 0  # Since the last batch.
         self._no_rows: tuple[str, float] | None = None
         self._worst_s = 0.0  # In this second.
+        self._taken_back = 0  # In this second.
         self._before = self._totals()
         self._work_before, self._second_began_s = self._work(), time.monotonic()
         self.show_model()
@@ -167,6 +174,16 @@ class MethodStats:
         if self._batches is not None and (is_retry or len(batch.pieces) > 1):
             self._batches.isolated[0] += 1
 
+    def count_error(self, error: BaseException) -> None:
+        """A request has ended with it."""
+        status = status_of(error)
+        if outcome_of(status) == "failed" or (status == 503 and not isinstance(error, Overloaded)):
+            self._period.add_error(error_type(error), status)
+
+    def take_back_success(self) -> None:
+        """A request of the batch that was just recorded has failed all the same."""
+        self._taken_back += 1
+
     def note_no_rows(self, error: Exception) -> None:
         self._no_rows = str(error), time.monotonic()
 
@@ -191,15 +208,9 @@ class MethodStats:
         self._metrics.patience_s[0] = self._patience_s() or 0.0
         if self._batches is not None:
             self._batches.show_groups(self._group_curves(lambda _: ""))
-        before, now = self._before, self._totals()
-        requests, latency_s, refused, items = (a - b for a, b in zip(now, before, strict=True))
-        queued, mean_ms = int(self._metrics.queued[0]), 1000 * latency_s / (requests or 1)
-        counts, worst_ms = (int(requests), int(refused), queued), 1000 * self._worst_s
-        self._history.timeline.append(
-            Second(at, *counts, mean_ms, worst_ms, self._running, int(items))
-        )
-        self._before, self._worst_s = now, 0.0
-        return self._update_load(queued)
+        self._period.end_second(second := self._second(at))
+        self._before, self._worst_s, self._taken_back = self._totals(), 0.0, 0
+        return self._update_load(second.queued)
 
     def show_load(self, load: float) -> None:
         self._metrics.load[0] = load
@@ -208,10 +219,11 @@ class MethodStats:
         dispatcher, policy = self._dispatcher, self._policy
         full_rows = policy.max_batch_size if policy.merge else 1
         activity, samples = self._history.report(full_rows, self._refused)
+        self._period.add_to((activity, samples), self._second(this_second()))
         activity.queued = int(self._metrics.queued[0])
         activity.running, activity.patience_s = self._running, self._patience_s()
         activity.frame_columns = self._frames.columns()
-        if self._no_rows is not None and time.monotonic() - self._no_rows[1] < RECENT_S:
+        if self._no_rows is not None and time.monotonic() - self._no_rows[1] < PERIOD_S:
             activity.no_rows_error = self._no_rows[0]
         if dispatcher is not None and policy.merge:
             activity.curve = curve_of(dispatcher.cost, full_rows)
@@ -289,11 +301,32 @@ class MethodStats:
             wait_s=waits[-1],
         )
 
-    def _totals(self) -> tuple[float, float, float, float]:
-        """Requests, their summed latency, refusals and items."""
+    def _second(self, at: int) -> Second:
+        """All since the last second ended."""
+        changes = map(sub, self._totals(), self._before)
+        timed, latency_s, refused, items, calls, rows, wait_s, model_s = changes
+        requests = max(int(timed) - self._taken_back, 0)
+        return Second(
+            at,
+            requests,
+            int(refused),
+            queued=int(self._metrics.queued[0]),
+            mean_ms=round(1000 * latency_s / timed, 4) if requests else None,
+            worst_ms=round(1000 * self._worst_s, 4) if requests else None,
+            running=self._running,
+            items=int(items),
+            calls=int(calls),
+            rows=int(rows),
+            wait_s=round(wait_s, 6),
+            model_s=round(model_s, 6),
+        )
+
+    def _totals(self) -> tuple[float, ...]:
         latencies, refusals = self._latencies(), self._metrics.refusals.values()
         items = sum(sum(cells[:-1]) for cells in self._items or ())
-        return sum(latencies[:-1]), latencies[-1], sum(cells[0] for cells in refusals), items
+        refused, work = sum(cells[0] for cells in refusals), self._work()
+        of_batches = work.calls, work.rows, work.wait_s, work.model_s
+        return sum(latencies[:-1]), latencies[-1], refused, items, *of_batches
 
     def _latencies(self) -> memoryview[float]:
         return self._metrics.latencies

@@ -62,6 +62,7 @@ from corkserve.runners.worker.stats import MethodStats
 from corkserve.runners.worker.steps import Steps
 from corkserve.runners.worker.threads import Threads
 from corkserve.runners.worker.tracing import WorkerTracer
+from corkserve.runners.worker.usage import WorkerUsage
 from corkserve.runners.worker.warmup import warm_up
 from corkserve.runners.worker.watchdog import Watchdog
 
@@ -296,6 +297,7 @@ class Worker:
         admin = AdminHandler(
             methods,
             parts.tracer,
+            WorkerUsage(self.runner.name, self.index),
             functools.partial(self._apply_overrides, methods),
             functools.partial(show_gpu_memory, registry, labels),
         )

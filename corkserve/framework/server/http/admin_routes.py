@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import functools
-import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
@@ -20,11 +19,9 @@ from corkserve.exceptions import ConfigurationError, CorkserveException, Invalid
 from corkserve.framework import snapshots
 from corkserve.framework.server.http.asgi import ClientLeft, read_body
 from corkserve.framework.server.request_path import RequestPath
+from corkserve.framework.server.status import WORKER_TIMEOUT_S, take_snapshot, worker_count
 from corkserve.framework.server.tokens import Unauthorized, check_admin
-from corkserve.observability.findings import diagnose
-from corkserve.observability.history import RECENT_S, combine
 from corkserve.observability.logs import log
-from corkserve.observability.metrics import turned_away
 from corkserve.observability.snapshot import MethodStatus
 from corkserve.runners import discovery, runtime_overrides
 from corkserve.runners.client.control import ask, ask_all
@@ -35,7 +32,6 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 # A mounted app that has one of these paths keeps it. Both are also served under /corkserve.
 SHORT_PATHS = ("/status", "/status.json")
-_WORKER_TIMEOUT_S = 1.0
 _NO_STORE = {"cache-control": "no-store"}
 
 
@@ -65,42 +61,22 @@ class AdminRoutes:
         routes = []
         for prefix in dict.fromkeys(("", self._path.application.path_prefix)):
             for folder in (prefix, f"{prefix}/corkserve"):
-                # Both pages read the path under /corkserve, which no mounted app can take.
-                source = "corkserve/status.json" if folder == prefix else "status.json"
-                routes.append(Route(f"{folder}/status", functools.partial(self._page, source)))
+                root = "./" if folder == prefix else "../"
+                routes.append(Route(f"{folder}/status", functools.partial(self._page, root)))
                 routes.append(Route(f"{folder}/status.json", self._status))
             for name, handler in (("batching", self._change), ("profile", self._profile)):
                 guarded = functools.partial(self._as_admin, handler)
                 routes.append(Route(f"{prefix}/corkserve/{name}", guarded, methods=["POST"]))
         return routes
 
-    async def _page(self, source: str, _request: Request) -> Response:
+    async def _page(self, root: str, _request: Request) -> Response:
         from corkserve.observability.status import status_page
 
-        html, policy = status_page(source)
+        html, policy = status_page(root)
         return HTMLResponse(html, headers={"content-security-policy": policy})
 
     async def _status(self, _request: Request) -> Response:
-        snapshot = snapshots.describe(self._path.application, self._path.deployment)
-        for method in snapshot.methods:
-            method.workers = self._worker_count(method.runner)
-        pools = dict(self._pools)  # A model may be loaded or unloaded meanwhile.
-        asked = (ask_all(each.connections, "status", _WORKER_TIMEOUT_S) for each in pools.values())
-        answers = dict(zip(pools, await asyncio.gather(*asked), strict=True))
-        for method in snapshot.methods:
-            # A runner server may have older code, without this method.
-            reports = (each.get(method.method) for each in answers[method.runner])
-            method.set_activity(combine([report for report in reports if report is not None]))
-        if any(method.concurrency_limits for method in snapshot.methods):
-            folder, since = self._path.deployment.metrics_folder, time.time() - RECENT_S
-            counts = await asyncio.to_thread(turned_away, folder, since)
-            for method in snapshot.methods:
-                # A legacy API server names no runner.
-                is_entry = method.runner == snapshot.methods[0].runner
-                method.turned_away = counts[method.runner] + is_entry * counts[None]
-        snapshot.key_file_error = self._path.key_file_error
-        snapshot.findings = diagnose(snapshot)
-        return _json(snapshot)
+        return _json(await take_snapshot(self._path))
 
     async def _as_admin(self, handler: _Handler, request: Request) -> Response:
         token = self._path.deployment.settings.server.admin_token
@@ -148,7 +124,7 @@ class AdminRoutes:
         pool.apply_overrides()
         if deployment.is_on_ray:
             await asyncio.sleep(discovery.SPREAD_S)
-        confirmed = await ask_all(pool.connections, "changes", _WORKER_TIMEOUT_S)
+        confirmed = await ask_all(pool.connections, "changes", WORKER_TIMEOUT_S)
         now = self._find(found.name).batching
         changed = {k: [found.batching[k], now[k]] for k in now if vars(old)[k] != vars(new)[k]}
         for key, (before, after) in changed.items():
@@ -159,7 +135,7 @@ class AdminRoutes:
                 f"{key} has no effect on steps, which are never refused, held back or run again."
                 for key in ignored
             ]
-        workers = self._worker_count(runner.name)
+        workers = worker_count(self._path, runner.name)
         return _json({**answer, "workers": workers, "workers_confirmed": len(confirmed)})
 
     async def _profile(self, request: Request) -> Response:
@@ -189,11 +165,6 @@ class AdminRoutes:
             await asyncio.gather(*tasks, return_exceptions=True)
         text = f"{found.name} ran no batch in {asked.timeout_s:g} s. Send it requests meanwhile."
         raise CorkserveException(text, error_code=409)
-
-    def _worker_count(self, runner_name: str) -> int:
-        if runner_name in self._path.deployment.sockets:
-            return self._path.deployment.workers[runner_name]
-        return len(self._pools[runner_name].connections) or 1
 
     def _find(
         self, name: str | None, fits: Callable[[MethodStatus], bool] = lambda _: True

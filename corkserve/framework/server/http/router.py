@@ -49,6 +49,7 @@ class HttpRouter:
         self._codecs = {at: app.endpoint.codec for at, app in self._inference.items()}
         routes = SystemRoutes(path, self._codecs).routes()
         routes += AdminRoutes(path).routes()
+        path.system_labels |= {_V1, _V2, _UNMATCHED, *(route.path for route in routes)}
         # Starlette has the inference routes only so that another HTTP method gets 405.
         routes += [Route(at, app, methods=["POST"]) for at, app in self._inference.items()]
         self._own_paths = {route.path for route in routes}

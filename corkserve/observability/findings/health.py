@@ -1,0 +1,125 @@
+"""Findings about requests that fail and workers that are missing, and the verdict from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from corkserve.observability import PERIOD_S
+from corkserve.observability.findings.evidence import ENOUGH, REFUSED_SHARE, duration, percent
+from corkserve.observability.snapshot import ErrorCount, Finding, Health, Outcomes, Snapshot
+
+IDS = ("calls_fail", "worker_silent", "worker_restarted", "requests_refused")
+_FAILING_SHARE = 0.01
+_FIXES = {
+    "DeadlineExceeded": "They outlasted traffic.timeout. Raise it, or add workers if they waited.",
+    "WorkerLost": "Their worker died. The server's log says how.",
+    "RowCountError": "Return one row for each row that the method is given.",
+}
+_SEE_THE_LOG = "The server's log has each traceback, under the X-BentoML-Request-ID of its reply."
+_SEE_THE_CODE = "Your code or a mounted app chose that status. If it raised, see the server's log."
+
+
+def health_of(snapshot: Snapshot) -> Health:
+    served = {each.runner for each in snapshot.workers if each.state == "ready"}
+    if any(each.runner not in served for each in snapshot.workers) or any(
+        each.failed >= max(1, _FAILING_SHARE * each.requests) for each in snapshot.outcomes
+    ):
+        return "failing"
+    if any(each.id in IDS for each in snapshot.findings) or any(map(_refuses, snapshot.outcomes)):
+        return "degraded"
+    return "healthy" if all(each.is_measured for each in snapshot.methods) else "unknown"
+
+
+def calls_fail(snapshot: Snapshot) -> Iterator[Finding]:
+    worst_first = sorted(snapshot.outcomes, key=lambda each: -each.failed)
+    named = set()
+    for outcomes in worst_first:
+        if outcomes.failed and (name := outcomes.method or outcomes.name) not in named:
+            named.add(name)
+            yield _failures(name, outcomes, snapshot)
+    # A method that blames its callers for every request is more likely at fault itself.
+    for method in snapshot.methods:
+        # Bisecting a batch for one bad request fails once for each halving.
+        halvings = method.max_batch_size.bit_length() if method.is_batched else 0
+        in_a_row = method.activity.failed_in_a_row if method.activity else 0
+        if in_a_row >= max(ENOUGH, halvings + 2) and method.name not in named:
+            yield Finding(
+                "calls_fail",
+                "warning",
+                method.name,
+                "Every call fails",
+                f"The method raised in each of a worker's last {in_a_row:,} calls.",
+                "See the server's log for the cause, or the replies if their status is 4xx.",
+            )
+
+
+def _failures(name: str, outcomes: Outcomes, snapshot: Snapshot) -> Finding:
+    errors = [each for each in outcomes.errors if each.status >= 500]
+    commonest = errors[0] if errors else ErrorCount("", 500, 0)
+    is_logged = commonest.type and commonest.status in (500, 502)
+    return Finding(
+        "calls_fail",
+        "warning",
+        name,
+        f"{percent(outcomes.failed, outcomes.requests).capitalize()} of requests fail",
+        f"{outcomes.failed:,} of {outcomes.requests:,} requests to {outcomes.name} failed in the "
+        f"last {duration(snapshot.period_s)}: {', '.join(map(str, errors))}. The latest was "
+        f"{duration(snapshot.at - (outcomes.last_failed_at or 0))} ago.",
+        _FIXES.get(commonest.type, _SEE_THE_LOG if is_logged else _SEE_THE_CODE),
+    )
+
+
+def workers_silent(snapshot: Snapshot) -> Iterator[Finding]:
+    named = set()
+    for method in snapshot.methods:
+        missing = method.workers - method.activity.workers if method.activity else 0
+        if missing > 0 and method.runner not in named:
+            named.add(method.runner)
+            yield Finding(
+                "worker_silent",
+                "warning",
+                method.name,
+                "A worker does not answer",
+                f"{missing} of {method.workers} workers did not report. One may be restarting, "
+                "stopped, or in a call that holds the GIL.",
+                "See the server's log. A hung worker is replaced after batch_timeout_s.",
+            )
+
+
+def workers_restarted(snapshot: Snapshot) -> Iterator[Finding]:
+    for runner in dict.fromkeys(each.runner for each in snapshot.workers):
+        workers = [each for each in snapshot.workers if each.runner == runner]
+        ago_s = snapshot.at - max(each.restarted_at or 0 for each in workers)
+        if ago_s < PERIOD_S:
+            count = sum(each.restarts or 0 for each in workers)
+            yield Finding(
+                "worker_restarted",
+                "warning",
+                runner,
+                "A worker died or hung",
+                f"It was replaced {duration(ago_s)} ago. {runner} has had {count:,} "
+                f"restart{'s' * (count != 1)} since the server started.",
+                "The server's log says how it ended. If a batch rightly takes longer than "
+                "batch_timeout_s, raise that.",
+            )
+
+
+def requests_refused(snapshot: Snapshot) -> Iterator[Finding]:
+    """For refusals that no other finding explains."""
+    for outcomes in filter(_refuses, snapshot.outcomes):
+        yield Finding(
+            "requests_refused",
+            "warning",
+            outcomes.method or outcomes.name,
+            f"{percent(outcomes.refused, outcomes.requests).capitalize()} of requests are refused",
+            f"{outcomes.refused:,} of {outcomes.requests:,} requests to {outcomes.name} got 429 or "
+            f"503 in the last {duration(snapshot.period_s)}.",
+            "Each such reply says why. If it names a limit, raise that, or add replicas.",
+        )
+
+
+def _refuses(outcomes: Outcomes) -> bool:
+    return outcomes.refused >= max(ENOUGH, REFUSED_SHARE * outcomes.requests)
+
+
+CHECKS = (calls_fail, workers_silent, workers_restarted)
