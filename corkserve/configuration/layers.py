@@ -11,6 +11,7 @@ from typing import Any
 
 from corkserve.configuration import schema
 from corkserve.configuration.api_keys import ApiKeysError
+from corkserve.configuration.conventions import conventions
 from corkserve.configuration.declared import Declared
 from corkserve.configuration.environment import variable_name
 from corkserve.configuration.parsing import (
@@ -86,9 +87,12 @@ class Layers:
         for entry in flatten(declared.defaults, "default"):
             self._add(Layer.DEFAULT, scope, entry.key, entry)
         for entry in flatten(declared.code, f"code of {declared.name}"):
-            if not scope.accepted.knows(entry.key):
+            if scope.accepted.knows(entry.key):
+                self._add(Layer.CODE, scope, entry.key, entry)
+            elif conventions().ignores_unknown_keywords:
+                self.inert.append(entry.key)
+            else:
                 raise unknown_key(entry, scope, entry.path)
-            self._add(Layer.CODE, scope, entry.key, entry)
         for method, arguments in declared.methods.items():
             scope = Scope("services", declared.name, method)
             for entry in flatten(arguments, f"code of {declared.name}.{method}"):

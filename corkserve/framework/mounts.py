@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from corkserve.exceptions import ConfigurationError
+from corkserve.framework.context_variables import set_variables
 from corkserve.framework.scopes import restore_scope
 from corkserve.framework.web import Mount
 from corkserve.runners.description import MethodDescription, RunnerDescription
@@ -94,6 +95,7 @@ class _Host:
                 batch.inbox.put_nowait({"type": "http.disconnect"})
             await outbox.join()
 
+        set_variables(scope)
         task = asyncio.ensure_future(self._mounts[index].app(scope, receive, send))
         task.add_done_callback(lambda _: outbox.put_nowait(None))
         try:

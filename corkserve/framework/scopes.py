@@ -7,6 +7,9 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+from corkserve.configuration.conventions import conventions
+from corkserve.framework import context_variables
+
 # The keys that describe the request, and so have a meaning in another process.
 _PLAIN_KEYS = (
     *("type", "http_version", "method", "scheme", "path", "raw_path", "root_path"),
@@ -25,6 +28,8 @@ def portable_scope(scope: Mapping[str, Any]) -> dict[str, Any]:
     portable = plain_scope(scope)
     portable["state"] = _pickled(scope.get("state", {}))
     portable["added"] = _pickled({key: scope[key] for key in _MIDDLEWARE_KEYS if key in scope})
+    if conventions().passes_context_variables:
+        portable[context_variables.SCOPE_KEY] = context_variables.pack_variables()
     return portable
 
 

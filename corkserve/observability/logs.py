@@ -55,6 +55,15 @@ def adopt_logger(name: str) -> None:
         logger.handlers[:] = log.handlers
 
 
+def log_unhandled_records() -> None:
+    """Write what reaches no handler at any level, and not only from WARNING, as Python does.
+
+    A handler on the root logger would do that too, but make the user's `basicConfig` do nothing.
+    """
+    if _descriptor is not None:  # Someone else's process keeps its own ways.
+        logging.lastResort = log.handlers[0]
+
+
 def write_lines(text: str) -> None:
     """Add whole lines to the log. It never raises, and `output.py` keeps it from blocking."""
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import GenericAlias, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from corkserve.adapters.legacy.api_function import ApiFunction
@@ -18,6 +18,7 @@ from corkserve.adapters.names import checked_name
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.application import Application
 from corkserve.framework.context import Context
+from corkserve.framework.context_variables import with_variables
 from corkserve.framework.mounts import with_mounts
 from corkserve.framework.web import WebParts
 from corkserve.observability.metrics import API_SERVER_NAMESPACE
@@ -31,6 +32,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Service(WebParts):
     """A set of API functions, and the runners that they use."""
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
         self,
@@ -121,7 +124,7 @@ class Service(WebParts):
             shown_name=self.name,
         )
         return Application(
-            with_mounts(entry, self._mounts),
+            with_mounts(with_variables(entry, bool(self._middleware)), self._mounts),
             [route for _, route in described],
             mounts=self._mounts,
             middleware=self._middleware,

@@ -14,9 +14,8 @@ from types import ModuleType
 from typing import IO, Any
 
 from corkserve import exceptions
-from corkserve.adapters.store.tags import Tag
+from corkserve.framework.alias import names
 
-_PACKAGES = ("bentoml", "_bentoml_sdk", "_bentoml_impl")
 # These export their own public names. Those of other subpackages are exported by `corkserve`.
 _PUBLIC_SUBPACKAGES = ("corkserve.dispatcher.", "corkserve.tuning.")
 
@@ -29,12 +28,11 @@ class Unpickler(pickle.Unpickler):
             return _import  # How a pickled function gets the modules that it uses.
         if module.startswith("corkserve."):
             return self._find_ours(module, name)
-        if module.partition(".")[0] not in _PACKAGES:
+        if module.partition(".")[0] not in names.PACKAGES:
             return super().find_class(module, name)
-        if name == "Tag":
-            return Tag
-        if module == "bentoml.exceptions" and name in exceptions.__all__:
-            return getattr(exceptions, name)
+        with contextlib.suppress(AttributeError):
+            if module in names.MODULES:
+                return names.look_up(module, name)
         raise _not_here(f"{module}.{name}")
 
     def _find_ours(self, module: str, name: str) -> Any:
@@ -50,7 +48,7 @@ class Unpickler(pickle.Unpickler):
 
 def _import(name: str) -> ModuleType:
     package, dot, rest = name.partition(".")
-    if package not in _PACKAGES:
+    if package not in names.PACKAGES:
         return importlib.import_module(name)
     try:
         return importlib.import_module(f"corkserve{dot}{rest}")

@@ -34,6 +34,15 @@ class _Finder(Loader):
 FINDER = _Finder()
 
 
+class _LazyModule(ModuleType):
+    """A module of BentoML's whose names are looked up in corkserve as they are used."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the module `_bentoml_sdk.service` must not hide the function of that name.
+        if not isinstance(value, _LazyModule):
+            super().__setattr__(name, value)
+
+
 def _module(name: str) -> ModuleType:
     if name in names.MODULES:
         return _lazy_module(name, lambda attribute: names.look_up(name, attribute))
@@ -52,7 +61,7 @@ def _module(name: str) -> ModuleType:
 
 
 def _lazy_module(name: str, look_up: Callable[[str], Any]) -> ModuleType:
-    module = ModuleType(name, "corkserve, under BentoML's name.")
+    module = _LazyModule(name)
     spec = ModuleSpec(name, FINDER, loader_state=module, is_package=True)
     vars(module).update(__spec__=spec, __path__=[], __getattr__=look_up, __corkserve_alias__=True)
     return module

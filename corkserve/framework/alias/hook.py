@@ -6,15 +6,19 @@ Every process imports this file. It imports the rest only once somebody asks for
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from corkserve.configuration.conventions import BENTOML, adopt_conventions
 from corkserve.exceptions import StateException
 from corkserve.framework.alias import names
+from corkserve.observability.logs import log_unhandled_records
 
 NOTICE = "The source is written for BentoML, so `import bentoml` gives it corkserve."
 # Python processes that the user's code starts find a module named `bentoml` here.
@@ -35,6 +39,9 @@ def alias_bentoml() -> None:
             "BentoML is imported already. Call corkserve.alias_bentoml() before anything imports "
             "it, such as at the top of the script or of conftest.py."
         )
+    adopt_conventions(BENTOML)
+    logging.getLogger("bentoml").setLevel(logging.INFO)
+    log_unhandled_records()
     sys.meta_path.insert(0, FINDER)
     sys.path.insert(0, _IMPORTABLE)  # multiprocessing gives its children this list.
     inherited = os.environ.get("PYTHONPATH")
@@ -68,9 +75,17 @@ class _FirstImport:
         if name not in names.PACKAGES or "bentoml" in sys.modules:
             return None
         from corkserve.framework.alias.finder import FINDER
-        from corkserve.framework.alias.source import is_written_for_bentoml
+        from corkserve.framework.alias.source import written_for
 
-        if not is_written_for_bentoml(self._folder, self._module):
+        if written_for(self._folder, self._module, *self._importers()) == "corkserve":
             return None
         alias_bentoml()
         return FINDER.find_spec(name, path, target)
+
+    def _importers(self) -> Iterator[str]:
+        """The modules between the target and this import. An installed one may have the service."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name == "<module>":
+                if (name := frame.f_globals.get("__name__", "")) in (self._module, "__main__"):
+                    return
+                yield name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import pkgutil
+from types import ModuleType
 from typing import Any
 
 PACKAGES = ("bentoml", "_bentoml_sdk", "_bentoml_impl")
@@ -17,6 +17,7 @@ _MODULES_BY_HOME = {
         _bentoml_impl _bentoml_impl.client _bentoml_impl.client.http _bentoml_sdk
         _bentoml_sdk.decorators _bentoml_sdk.io_models _bentoml_sdk.service
         _bentoml_sdk.service.config _bentoml_sdk.service.dependency _bentoml_sdk.service.factory""",
+    "corkserve.exceptions": "bentoml.exceptions",
     "corkserve.images": "_bentoml_sdk.images",
     "corkserve.io": """
         bentoml._internal.io_descriptors bentoml._internal.io_descriptors.base
@@ -31,13 +32,25 @@ _MODULES_BY_HOME = {
 }
 MODULES = {name: home for home, names in _MODULES_BY_HOME.items() for name in names.split()}
 
+_TYPED_DICTS = """
+    AccessLoggingSchema HTTPCorsSchema HTTPSchema LoggingSchema MetricSchema MonitoringSchema
+    ResourceSchema SSLSchema ServiceConfig TracingSchema TrafficSchema"""
 # For each of those public modules, the names that it lacks, or that mean something else in it.
 _OWN_NAMES = {
     "corkserve": {
         "Dependency": "corkserve.framework.services.dependencies:Dependency",
-        "ServiceConfig": "builtins:dict",
+        **dict.fromkeys(_TYPED_DICTS.split(), "builtins:dict"),
         "ServiceContext": "corkserve:Context",
         "__version__": f"{__name__}:VERSION",
+    },
+    "corkserve.exceptions": {
+        **dict.fromkeys(
+            ("APIDeprecated", "CLIException", "CloudRESTApiClientError"),
+            "corkserve.exceptions:CorkserveException",
+        ),
+        **dict.fromkeys(
+            ("ServerStateException", "UnservableException"), "corkserve.exceptions:StateException"
+        ),
     },
     "corkserve.models": {"ModelSignatureDict": "builtins:dict"},
 }
@@ -46,12 +59,12 @@ _OWN_NAMES = {
 def look_up(module: str, name: str) -> Any:
     home = MODULES[module]
     if place := _OWN_NAMES.get(home, {}).get(name):
-        return pkgutil.resolve_name(place)
-    if name == "__all__" or not name.startswith("_"):
-        try:
-            return getattr(importlib.import_module(home), name)
-        except AttributeError:
-            pass
-    if f"{module}.{name}" in MODULES:
+        owner, _, attribute = place.partition(":")
+        return getattr(importlib.import_module(owner), attribute)
+    is_public = name == "__all__" or not name.startswith("_")
+    value = getattr(importlib.import_module(home), name, None) if is_public else None
+    if f"{module}.{name}" in MODULES and isinstance(value, ModuleType | None):
         return importlib.import_module(f"{module}.{name}")
-    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    if value is None:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return value

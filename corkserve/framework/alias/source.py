@@ -1,56 +1,64 @@
-"""Reads a target's source, without running it, to tell which library it was written for."""
+"""Reads a target's source, without running it, for what it uses of corkserve and of BentoML."""
 
 from __future__ import annotations
 
 import ast
 import importlib.machinery
+import re
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from corkserve.framework.alias.names import PACKAGES
 
+Library = Literal["bentoml", "corkserve"]
+
 _SERVICE_MAKERS = ("service", "Service", "runner_service")
+_NEVER_TRUE = re.compile(r"(\w+\.)?TYPE_CHECKING|__name__ == '__main__'")  # In a server.
 
 
-@dataclass(frozen=True)
-class SourceFile:
-    """One file of a project, with the full names of what it imports and what it uses of those."""
+class SourceFile(NamedTuple):
+    """One file of a project. Names are in full, such as "bentoml.models.get"."""
 
     path: Path
-    imports: dict[str, str]  # By the name that the file gives to each.
-    uses: list[tuple[str, int]]  # Such as "bentoml.models.get", with its line.
+    imports: list[str]
+    uses: list[tuple[str, int]]  # Of what it imports, each with its line.
 
 
-def is_written_for_bentoml(folder: Path, module: str) -> bool:
-    """It is, if BentoML makes its services. If no file shows that, its imports decide."""
-    files = list(project_files(folder, module))
-    used = {name for file in files for name, _ in file.uses}
-    makers = {name.partition(".")[0] for name in used if name.split(".")[-1] in _SERVICE_MAKERS}
-    if "corkserve" in makers:
-        return False
-    imported = {name.partition(".")[0] for file in files for name in file.imports.values()}
-    return bool(makers.intersection(PACKAGES)) or "corkserve" not in imported
+def written_for(folder: Path, *modules: str) -> Library | None:
+    """The library that makes the first service. If none does, any import of corkserve counts."""
+    imported: set[Library | None] = set()
+    for file in project_files(folder, *modules):
+        makers = (name for name, _ in file.uses if name.rpartition(".")[2] in _SERVICE_MAKERS)
+        if library := _preferred(set(map(library_of, makers))):
+            return library
+        imported.update(map(library_of, file.imports))
+    return _preferred(imported)
 
 
-def project_files(folder: Path, module: str) -> Iterator[SourceFile]:
-    """The module's file, and all that it imports from `folder` or from its own package."""
-    own_package = module.partition(".")[0]
-    unread, seen = [module], set[str]()
-    while unread:
-        if (name := unread.pop()) in seen:
-            continue
-        seen.add(name)
-        if parent := name.rpartition(".")[0]:
-            unread.append(parent)
-        roots = [str(folder), *(sys.path if name.partition(".")[0] == own_package else ())]
-        if path := _file_of(name, roots):
-            package = name if path.stem == "__init__" else parent
-            file, modules = _read(path, package)
-            unread += modules
+def library_of(name: str) -> Library | None:
+    package = name.partition(".")[0]
+    return "bentoml" if package in PACKAGES else "corkserve" if package == "corkserve" else None
+
+
+def _preferred(found: set[Library | None]) -> Library | None:
+    return "corkserve" if "corkserve" in found else "bentoml" if "bentoml" in found else None
+
+
+def project_files(folder: Path, *modules: str) -> Iterator[SourceFile]:
+    """The modules' files, and all that they import from `folder` or from their own packages."""
+    own_packages = {module.partition(".")[0] for module in modules}
+    names = list(modules)
+    for name in names:  # It grows meanwhile, so the nearest files come first.
+        is_own, parent = name.partition(".")[0] in own_packages, name.rpartition(".")[0]
+        found = [parent]
+        if path := _file_of(name, [str(folder), *(sys.path if is_own else ())]):
+            file = _read(path, name if path.stem == "__init__" else parent)
+            found += file.imports
             yield file
+        names += (n for n in dict.fromkeys(found) if n and n not in names and not library_of(n))
 
 
 def _file_of(module: str, roots: list[str]) -> Path | None:
@@ -65,41 +73,49 @@ def _file_of(module: str, roots: list[str]) -> Path | None:
     return Path(origin) if origin and origin.endswith(".py") else None
 
 
-def _read(path: Path, package: str) -> tuple[SourceFile, list[str]]:
-    """The file, and the modules that it may import."""
+def _read(path: Path, package: str) -> SourceFile:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            nodes = list(ast.walk(ast.parse(path.read_bytes())))
+            nodes = list(_served_nodes(ast.parse(path.read_bytes())))
     except (OSError, SyntaxError, ValueError):  # Python will say so, if it does import the file.
         nodes = []
-    bound, modules = [], []
+    bound, imports = [], []
     for node in nodes:
         if isinstance(node, ast.Import):
             for each in node.names:
                 top = each.name.partition(".")[0]
                 bound.append((each.asname or top, each.name if each.asname else top))
-                modules.append(each.name)
+                imports.append(each.name)
         elif isinstance(node, ast.ImportFrom):
             above = package.rsplit(".", node.level - 1)[0] if node.level else ""
             for each in node.names:
-                full = ".".join(filter(None, (above, node.module, each.name)))
-                bound.append((each.asname or each.name, full))
-                modules.append(full)
+                imports.append(".".join(filter(None, (above, node.module, each.name))))
+                bound.append((each.asname or each.name, imports[-1]))
     # A name that is either library's, as after `except ImportError`, counts as corkserve's.
-    imports = dict(sorted(bound, key=lambda pair: pair[1].startswith("corkserve")))
-    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    full_names = dict(sorted(bound, key=lambda pair: library_of(pair[1]) == "corkserve"))
+    inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     uses = [
         (name, node.lineno)
         for node in nodes
-        if isinstance(node, ast.Attribute | ast.Name) and id(node) not in inner
-        if (name := _full_name(node, imports))
+        if isinstance(node, ast.Attribute | ast.Name) and node not in inner
+        if (name := _full_name(node, full_names))
     ]
-    return SourceFile(path, imports, uses), modules
+    return SourceFile(path, imports, uses)
 
 
-def _full_name(node: ast.expr, imports: dict[str, str]) -> str | None:
+def _served_nodes(tree: ast.AST) -> Iterator[ast.AST]:
+    nodes = [tree]
+    for node in nodes:
+        yield node
+        if isinstance(node, ast.If) and _NEVER_TRUE.fullmatch(ast.unparse(node.test)):
+            nodes += node.orelse
+        else:
+            nodes += ast.iter_child_nodes(node)
+
+
+def _full_name(node: ast.expr, full_names: dict[str, str]) -> str | None:
     if isinstance(node, ast.Attribute):
-        owner = _full_name(node.value, imports)
+        owner = _full_name(node.value, full_names)
         return owner and f"{owner}.{node.attr}"
-    return imports.get(node.id) if isinstance(node, ast.Name) else None
+    return full_names.get(node.id) if isinstance(node, ast.Name) else None

@@ -7,6 +7,7 @@ A result is checked against the return hint, which converts what it can (an arra
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
@@ -14,12 +15,20 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, SchemaSerializer, ValidationError, from_json
 
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import InternalServerError
 from corkserve.framework.codecs import media
 from corkserve.framework.codecs.base import Headers, Response
 from corkserve.framework.codecs.errors import validation_details
 from corkserve.framework.codecs.fields import BodyField
-from corkserve.framework.codecs.hints import bare_wire_type, compile_hint, split, walk, wire_types
+from corkserve.framework.codecs.hints import (
+    bare_wire_type,
+    compile_hint,
+    is_model,
+    split,
+    walk,
+    wire_types,
+)
 from corkserve.framework.codecs.markers import ContentType, TensorSchema
 from corkserve.framework.codecs.media import JSON, JSON_LINES, MSGPACK, MSGPACK_FRAMES, NPY
 from corkserve.framework.codecs.schemas import json_schema
@@ -28,6 +37,7 @@ from corkserve.framework.codecs.values import (
     PACKING,
     to_plain,
     write_json,
+    write_json_with_nulls,
     write_msgpack,
     write_tensor,
 )
@@ -62,7 +72,12 @@ class Encoder:
         self._serializer = SchemaSerializer(
             self._output_adapter.core_schema, {"ser_json_inf_nan": "constants"}
         )
-        self._to_json = self._serializer.to_json
+        self._to_json: Callable[..., bytes] = self._serializer.to_json
+        self._write_unhinted = write_json
+        if conventions().writes_nan_as_null:
+            self._nulling_serializer = SchemaSerializer(self._output_adapter.core_schema)
+            self._to_json, self._write_unhinted = self._to_json_with_nulls, write_json_with_nulls
+        self._sends_any_text_bare = conventions().sends_any_text_bare
         whole = BodyField.of(self._output_hint)
         self._output_kind = "other" if whole.is_list else whole.kind
         self._wants_lists = self._output_kind == "other" and not wire_types(self._output_hint)
@@ -88,7 +103,7 @@ class Encoder:
                 pass  # The code below converts the result, or words the error.
         if is_default and type(result) is loaded_class(libraries.NDARRAY):
             if self._is_bare_tensor and result.dtype.kind in "biuf" and result.itemsize <= 8:
-                return 200, JSON, write_json(result), ()
+                return 200, JSON, self._write_unhinted(result), ()
             if self._wants_lists and self._is_always_json and result.ndim:
                 with contextlib.suppress(InternalServerError):  # Worded below, for an array.
                     return self.encode(result.tolist(), headers)
@@ -106,6 +121,8 @@ class Encoder:
                 return 200, NPY, body, ()
         if self._is_text:
             return 200, self._exact_type or media.TEXT, self._write_text(value), ()
+        if self._sends_any_text_bare and isinstance(value, str):
+            return 200, self._exact_type or JSON, value.encode(), ()
         if isinstance(value, bytes | bytearray):
             return 200, self._exact_type or media.BINARY, value, ()
         return 200, self._exact_type or JSON, self._write_json(value), ()
@@ -182,14 +199,22 @@ class Encoder:
             if is_tensor(value):
                 from corkserve.framework.codecs.tensors import as_numpy
 
-                return write_json(as_numpy(value))
+                return self._write_unhinted(as_numpy(value))
             try:
                 text = self._to_json(value, fallback=_to_finite, warnings=False)
             except PydanticSerializationError:
-                text = write_json(self._to_python(value))
+                text = self._write_unhinted(self._to_python(value))
             return self._without_temporary_paths(value, text)
         except PydanticSerializationError as error:
             raise self._unsendable(error) from None
+
+    def _to_json_with_nulls(self, value: Any, **options: Any) -> bytes:
+        text = self._serializer.to_json(value, **options)
+        if b"NaN" not in text and b"Infinity" not in text:
+            return text
+        # This keeps them only where the hint says `float`.
+        plain = self._nulling_serializer.to_python(value, mode="json", **options)
+        return (write_json_with_nulls if is_model(self._output_hint) else write_json)(plain)
 
     def _write_msgpack(self, value: Any) -> bytes:
         try:

@@ -36,6 +36,7 @@ from corkserve.framework.codecs.markers import (
     Shape,
     TensorSchema,
     WireType,
+    as_our_marker,
 )
 from corkserve.runners import libraries
 from corkserve.runners.libraries import is_subclass
@@ -63,7 +64,7 @@ def split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
     while True:
         origin = get_origin(hint)
         if origin is Annotated:
-            hint, metadata = hint.__origin__, (*hint.__metadata__, *metadata)
+            hint, metadata = hint.__origin__, (*map(as_our_marker, hint.__metadata__), *metadata)
         elif type(origin or hint).__name__ == "TypeAliasType":
             alias = origin or hint
             values = dict(zip(alias.__type_params__, get_args(hint), strict=False))

@@ -337,6 +337,27 @@ class PILImageEncoder(WireType):
         return value
 
 
+# The attributes of the real BentoML's markers, which have the same names as these.
+_BENTOML_MARKERS: dict[type, tuple[str, ...]] = {
+    ContentType: ("content_type",),
+    DataframeSchema: ("orient", "columns"),
+    DType: ("dtype",),
+    FileSchema: ("format", "content_type"),
+    PILImageEncoder: (),
+    Shape: ("dimensions",),
+    TensorSchema: ("format", "dtype", "shape"),
+}
+
+
+def as_our_marker(marker: Any) -> Any:
+    """Source that imports corkserve may still take its markers from the real BentoML."""
+    if type(marker).__module__ == "_bentoml_sdk.validators":
+        for cls, names in _BENTOML_MARKERS.items():
+            if cls.__name__ == type(marker).__name__:
+                return cls(*(getattr(marker, name) for name in names))
+    return marker
+
+
 def _dimensions(sizes: Any) -> tuple[int, ...]:
     if isinstance(sizes, Sequence):
         dimensions = tuple(-1 if size is None else size for size in sizes)

@@ -56,6 +56,13 @@ def write_json(value: Any) -> bytes:
     return pydantic_core.to_json(value, inf_nan_mode="constants", fallback=to_plain)
 
 
+def write_json_with_nulls(value: Any) -> bytes:
+    """As `write_json`, but NaN and the infinities are null."""
+    if is_instance(value, NDARRAY) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return msgspec.json.encode(value.tolist())
+    return pydantic_core.to_json(value, inf_nan_mode="null", fallback=to_plain)
+
+
 def write_tensor(value: Any) -> bytes | None:
     """A .npy file, or None if the value is not a tensor that one can safely hold."""
     if not (is_tensor(value) or is_instance(value, NUMPY_SCALAR)):

@@ -17,15 +17,18 @@ from urllib.parse import quote
 import uvicorn
 import uvloop
 
+from corkserve.configuration.conventions import conventions
 from corkserve.configuration.settings import SslSettings
 from corkserve.framework.application import Application
 from corkserve.framework.server.app import ApiServer
 from corkserve.framework.server.http.connections import ConnectionManager
 from corkserve.framework.server.http.cors import CorsHeaders
 from corkserve.framework.server.http.fast_protocol import FastProtocol, FastProtocolState
+from corkserve.framework.server.http.middleware import ServerHeaderMiddleware
 from corkserve.framework.server.http.shutdown import GracefulShutdown
 from corkserve.framework.server.http.uvicorn_protocol import closing_broken_replies
 from corkserve.framework.server.memory import reuse_freed_memory
+from corkserve.framework.web import Middleware
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.processes.child import Control
 from corkserve.runners.rpc.credentials import tls_failure
@@ -67,6 +70,11 @@ def run_api_server(
 ) -> None:
     if deployment.hosted:
         application = application.hosting(deployment.hosted)
+    name = f"corkserve/{quote(application.name or application.entry.name)}"
+    headers = [("server", name)]
+    if application.middleware and conventions().shows_server_header:
+        last, headers = Middleware(ServerHeaderMiddleware, {"value": name.encode()}), []
+        application = dataclasses.replace(application, middleware=[*application.middleware, last])
     api = ApiServer(application, index, deployment)
     settings = deployment.settings.server
     connections = ConnectionManager(settings, api.request_path.tracker)
@@ -84,7 +92,8 @@ def run_api_server(
         log_config=None,
         access_log=False,
         proxy_headers=True,
-        headers=[("server", f"corkserve/{quote(application.name or application.entry.name)}")],
+        headers=headers,
+        server_header=False,
         backlog=settings.backlog,
         timeout_keep_alive=math.ceil(settings.keep_alive_s),
         **_tls_arguments(settings.ssl, deployment),

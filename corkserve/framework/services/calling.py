@@ -21,6 +21,7 @@ from collections.abc import (
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+from corkserve.configuration.conventions import conventions
 from corkserve.framework.services.coercion import Coerce
 from corkserve.framework.services.inspection import Arguments, member_of
 from corkserve.framework.signature import Signature
@@ -180,6 +181,30 @@ def caller(method: Method, channel: Channel, is_async: bool) -> Callable[..., An
     return _in_place_of(method, call, is_async)
 
 
+def dependency_caller(method: Method, channel: Channel, is_async: bool) -> Callable[..., Any]:
+    """As `caller`, for another service's method."""
+    call = caller(method, channel, is_async)
+    if conventions().validates_calls:
+        return _in_place_of(method, _validating(method, call, is_async), is_async)
+    return call
+
+
+def _validating(method: Method, call: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    from corkserve.framework.services.validation import validator_of
+
+    validator = validator_of(method)
+
+    async def result_of(reply: Awaitable[Any]) -> Any:
+        return validator.result(await reply)
+
+    def validate_and_call(*args: Any, **kwargs: Any) -> Any:
+        named = method.arguments(args, validator.without_extras(kwargs))
+        reply = call(**validator.convert(named))
+        return result_of(reply) if is_async and not method.is_stream else validator.result(reply)
+
+    return validate_and_call
+
+
 def _in_place_of(method: Method, call: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
     """`call`, with the method's name and signature, and passing for an `async def` if need be."""
     function: Any = call
@@ -206,7 +231,9 @@ def own_method(method: Method, instance: Any, is_async: bool | None = None) -> A
         channel = channel or LocalChannel(instance, {method.name: method})
         return caller(method, channel, wants_async)(*args, **kwargs)
 
-    function: Any = _in_place_of(method, call, wants_async)
+    is_validated = conventions().validates_calls and current_worker() is not None
+    checked = _validating(method, call, wants_async) if is_validated else call
+    function: Any = _in_place_of(method, checked, wants_async)
     function.local = direct
     return function
 

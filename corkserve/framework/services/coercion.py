@@ -24,9 +24,9 @@ def coercer(hint: Any, place: str) -> Coerce | None:
     """The function that converts values for `hint`, or None if they are passed as they are."""
     bare = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     parts = [part for part in get_args(bare) if part is not type(None)]
-    converter = functools.cache(lambda: _converter(hint, place))  # It is slow to make.
+    convert = functools.cache(lambda: converter(hint, place))  # It is slow to make.
     if _declares_columns(hint):  # Even a DataFrame may have the wrong columns.
-        return lambda value: None if value is None else converter()(value)
+        return lambda value: None if value is None else convert()(value)
     if is_union(bare):
         return coercer(parts[0], place) if len(parts) == 1 else None
     cls = get_origin(bare) or bare
@@ -36,7 +36,7 @@ def coercer(hint: Any, place: str) -> Coerce | None:
     is_record = hasattr(cls, "model_fields") or dataclasses.is_dataclass(cls)
     if not (is_record or any(libraries.is_subclass(cls, name) for name in _BUILT_TYPES)):
         return None
-    return lambda value: value if isinstance(value, cls) or value is None else converter()(value)
+    return lambda value: value if isinstance(value, cls) or value is None else convert()(value)
 
 
 def _declares_columns(hint: Any) -> bool:
@@ -50,7 +50,7 @@ def _each_item(coerce: Coerce, items: Any) -> Any:
     return list(map(coerce, items)) if isinstance(items, (list, tuple)) else items
 
 
-def _converter(hint: Any, place: str) -> Coerce:
+def converter(hint: Any, place: str) -> Coerce:
     from pydantic import ValidationError
 
     from corkserve.framework.codecs.hints import compile_hint

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from corkserve.exceptions import ConfigurationError, UnsupportedFeature
@@ -44,6 +45,8 @@ def _is_service(on: Any) -> bool:
 class Dependency:
     """What `depends` returns: a class attribute that gives each instance the other service."""
 
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
     def __init__(self, on: Any, url: str | None) -> None:
         if (on is not None or not url) and not _is_service(on):
             raise ConfigurationError(
@@ -82,7 +85,7 @@ class Dependency:
         return kept[key] if key in kept else kept.setdefault(key, self._connect())
 
     def _connect(self) -> Any:
-        from corkserve.framework.services.calling import Channel, Methods, caller
+        from corkserve.framework.services.calling import Channel, Methods, dependency_caller
         from corkserve.runners.worker.current import current_worker
 
         definition, worker = self.__corkserve__, current_worker()
@@ -100,5 +103,5 @@ class Dependency:
         return Methods(
             definition.name,
             definition.apis,
-            lambda method, is_async: caller(method, channel, is_async),
+            lambda method, is_async: dependency_caller(method, channel, is_async),
         )

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import collections.abc
 import inspect
+import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args, get_origin
 
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.markers import Role, has_role, is_union
 from corkserve.framework.signature import Parameter, Signature
 
 _CONTEXT_NAMES = ("ctx", "context")
+_CONTEXT_CLASSES = (("corkserve", "Context"), ("bentoml", "ServiceContext"))
 _STREAM_TYPES = tuple(
     getattr(collections.abc, prefix + name)
     for prefix in ("", "Async")
     for name in ("Generator", "Iterator", "Iterable")
 )
+_UNRESOLVED = (NameError, AttributeError, TypeError)
 _Kind = inspect.Parameter
 
 Arguments = dict[str, Any]
@@ -84,16 +88,33 @@ def inspect_method(
 
 def _hints(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     try:
+        if is_return_hint_ignored(function):
+            return _resolved(function, function.__annotations__.keys() - {"return"})
         return typing.get_type_hints(function, include_extras=True)
-    except (NameError, AttributeError, TypeError) as error:
+    except _UNRESOLVED as error:
         raise ConfigurationError(
             f"The type hints of {name} cannot be read: {error}. Requests are checked against them, "
             "so import what they name at the top of the module, not under TYPE_CHECKING."
         ) from None
 
 
+def is_return_hint_ignored(function: Callable[..., Any]) -> bool:
+    if conventions().ignores_unresolved_return_hints:
+        try:
+            _resolved(function, function.__annotations__.keys() & {"return"})
+        except _UNRESOLVED:
+            return True
+    return False
+
+
+def _resolved(function: Callable[..., Any], names: Iterable[str]) -> dict[str, Any]:
+    some = types.SimpleNamespace(__annotations__={n: function.__annotations__[n] for n in names})
+    return typing.get_type_hints(some, inspect.unwrap(function).__globals__, include_extras=True)
+
+
 def _is_context(name: str, hint: Any) -> bool:
     if is_union(hint):  # As Python 3.10 also reads `ctx: Context = None`.
         return any(_is_context("", member) for member in get_args(hint))
-    is_ours = getattr(hint, "__module__", "").startswith("corkserve.")
-    return (is_ours and hint.__name__ == "Context") or (hint is Any and name in _CONTEXT_NAMES)
+    package = getattr(hint, "__module__", "").partition(".")[0]
+    is_hinted = (package, getattr(hint, "__name__", "")) in _CONTEXT_CLASSES
+    return is_hinted or (hint is Any and name in _CONTEXT_NAMES)

@@ -11,7 +11,12 @@ from typing import Any
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.coercion import Coerce, coercer
-from corkserve.framework.services.inspection import Arguments, inspect_method, kind_of
+from corkserve.framework.services.inspection import (
+    Arguments,
+    inspect_method,
+    is_return_hint_ignored,
+    kind_of,
+)
 from corkserve.framework.services.row_layout import row_layout, unmarked_arrays
 from corkserve.framework.signature import EMPTY, Signature, default_of
 from corkserve.runners.description import MethodDescription, RowLayout
@@ -108,6 +113,11 @@ class ApiMethod:
                     "requests share a batch only if it is equal. If it holds one row for each "
                     "input, annotate it corkserve.Batched."
                 )
+        if self._specs[1] is None and is_return_hint_ignored(self.function):
+            yield (
+                f"The return hint of {self.label} names something that its module does not have, "
+                "so results are sent unchecked. Import it at the top of the module."
+            )
         for key, advice in self._ignored_arguments.items():
             yield f"On {self.label}, {key} does nothing. {advice}"
 

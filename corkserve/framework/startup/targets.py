@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from corkserve.configuration import arguments
 from corkserve.configuration.build_file import build_files, find_build_file
 from corkserve.exceptions import ImportServiceError
-from corkserve.framework.alias.hook import if_written_for_bentoml
+from corkserve.framework.alias.hook import if_written_for_bentoml, is_aliased
 from corkserve.framework.application import Application
 from corkserve.runners.rpc.classes import note_imported_classes
 
@@ -34,6 +34,16 @@ _HUGGING_FACE_ADAPTER = "corkserve.adapters.huggingface.loader"
 
 def load_target(target: str, working_dir: Path) -> Application:
     """Import `module:attribute`, `file.py:attribute`, a module, a file, a folder or `hf:MODEL`."""
+    application = import_target(target, working_dir)
+    if not is_aliased():
+        return application
+    from corkserve.framework.alias.report import with_report
+
+    return with_report(application, *locate(target, working_dir)[:2])
+
+
+def import_target(target: str, working_dir: Path) -> Application:
+    """Like `load_target`, for a server's processes. The planner has said all there is to say."""
     folder, module_name, attribute, is_adapter = locate(target, working_dir)
     model = hugging_face_model(target)
     if not model and str(folder) not in sys.path[:1]:  # A model's folder may hold untrusted code.
@@ -55,9 +65,9 @@ def load_target(target: str, working_dir: Path) -> Application:
 
 
 def enter_target(target: str, working_dir: Path) -> Application:
-    """Like `load_target`, but the process stays in the target's folder."""
+    """Like `import_target`, but the process stays in the target's folder."""
     os.chdir(locate(target, working_dir).folder)
-    return load_target(target, working_dir)
+    return import_target(target, working_dir)
 
 
 class Location(NamedTuple):
@@ -136,7 +146,15 @@ def _locate_module(place: str, folder: Path, attribute: str) -> Location:
     root = path.parent
     while (root / "__init__.py").is_file() and root not in (folder, root.parent):
         root = root.parent
-    return Location(root, ".".join(path.relative_to(root).parts), attribute)
+    module = ".".join(path.relative_to(root).parts)
+    if folder in root.parents and "." not in str(path.relative_to(folder)):
+        from corkserve.framework.alias.source import written_for
+
+        # BentoML imports every file from the working folder, and runs it there.
+        full_name = ".".join(path.relative_to(folder).parts)
+        if written_for(folder, full_name) == "bentoml":
+            return Location(folder, full_name, attribute)
+    return Location(root, module, attribute)
 
 
 def _service_of_folder(folder: Path) -> str:

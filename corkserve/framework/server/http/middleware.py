@@ -155,6 +155,23 @@ class RecordedReply(ReplyProgress):
 
 
 @dataclass
+class ServerHeaderMiddleware:
+    """Adds the `Server` header behind the user's middleware, which can then change or remove it."""
+
+    app: ASGIApp
+    value: bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_header(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = with_defaults(list(message.get("headers", ())), [(b"server", self.value)])
+                message = {**message, "headers": headers}
+            await send(message)
+
+        await self.app(scope, receive, send_with_header)
+
+
+@dataclass
 class ConnectionLimitMiddleware:
     """Refuses everything but probes on a connection that is over `max_connections`."""
 

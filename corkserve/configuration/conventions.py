@@ -1,0 +1,36 @@
+"""The points on which BentoML and corkserve disagree, as settings that the source's import picks.
+
+Source that imports `corkserve` gets the defaults. `alias_bentoml` switches a process to BentoML's.
+Read them when a service or a codec is built, and never for each request.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """Each field says what BentoML does, and corkserve by default does not."""
+
+    ignores_unknown_keywords: bool = False  # Of `@service`. They get a notice, and not an error.
+    ignores_unresolved_return_hints: bool = False  # Likewise.
+    writes_nan_as_null: bool = False  # In JSON, but for a `float` that is hinted outside a model.
+    sends_any_text_bare: bool = False  # With no quotes, even if the hint is not `str`.
+    validates_calls: bool = False  # From Python: converts plain values, and drops extra ones.
+    passes_context_variables: bool = False  # From middleware to the method.
+    shows_server_header: bool = False  # To middleware, which can then remove it.
+
+
+BENTOML = Conventions(**{field.name: True for field in fields(Conventions)})
+
+_current = Conventions()
+
+
+def conventions() -> Conventions:
+    return _current
+
+
+def adopt_conventions(chosen: Conventions) -> None:
+    global _current
+    _current = chosen
