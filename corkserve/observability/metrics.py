@@ -36,6 +36,12 @@ def identity_labels(service_name: str, runner_name: str | None) -> dict[str, str
     return labels if runner_name is None else {**labels, "runner_name": runner_name}
 
 
+def show_models(registry: MmapRegistry, labels: Mapping[str, str], tags: Sequence[str]) -> None:
+    for name, _, version in (tag.rpartition(":") for tag in tags):
+        own = {**labels, "model": name, "version": version}
+        registry.series("corkserve_model_info", "gauge", "A model that a worker has", own)[0] = 1
+
+
 def turned_away(totals: Mapping[Series, list[float]], since: float) -> Counter[str | None]:
     """How many requests ever got 429, for each runner that has sent one since that Unix time.
 

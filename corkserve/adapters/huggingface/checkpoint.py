@@ -45,6 +45,15 @@ class Checkpoint:
         if is_foreign and not self.trust_remote_code:
             raise self.needs_trust()
 
+    def tag(self) -> str | None:
+        """Its name and its commit, once it is downloaded. A folder has no version."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if Path(self.name).is_dir():
+            return None
+        config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return f"{self.name}:{Path(config).parent.name}" if isinstance(config, str) else None
+
     def needs_trust(self) -> ConfigurationError:
         return ConfigurationError(
             f"{self.name} needs Python code from its own repository, which corkserve does not run "

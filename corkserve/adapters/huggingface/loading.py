@@ -10,6 +10,7 @@ import transformers
 
 from corkserve.adapters.huggingface.checkpoint import Checkpoint
 from corkserve.exceptions import ConfigurationError
+from corkserve.runners import loaded_models
 
 T = TypeVar("T")
 
@@ -26,10 +27,13 @@ def load(checkpoint: Checkpoint, loader: Callable[..., T], **options: Any) -> T:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     trust = checkpoint.trust_remote_code  # None would make the library ask on the terminal.
     try:
-        return loader(
+        loaded = loader(
             checkpoint.name, revision=checkpoint.revision, trust_remote_code=bool(trust), **options
         )
     except (OSError, ValueError) as error:
         if not trust and "trust_remote_code" in str(error):
             raise checkpoint.needs_trust() from None
         raise ConfigurationError(f"{checkpoint.name} cannot be loaded: {error}") from None
+    if tag := checkpoint.tag():
+        loaded_models.add(tag)
+    return loaded

@@ -17,6 +17,7 @@ from corkserve.adapters.store import pickles
 from corkserve.adapters.store.manifest import ModelInfo
 from corkserve.adapters.store.tags import Tag
 from corkserve.exceptions import ConfigurationError, InvalidArgument, UnsupportedFeature
+from corkserve.runners import loaded_models
 
 CUSTOM_OBJECTS = "custom_objects.pkl"
 
@@ -35,9 +36,19 @@ class Model:
     def __init__(
         self, folder: Path, info: ModelInfo, custom_objects: dict[str, Any] | None = None
     ) -> None:
-        self.path = str(folder)
+        self._folder = folder
         self.info = info
         self._custom_objects = custom_objects
+
+    @property
+    def path(self) -> str:
+        """The folder of its files. Code that asks for it has loaded the model, or is about to."""
+        loaded_models.add(str(self.tag))
+        return str(self._folder)
+
+    @path.setter
+    def path(self, folder: str) -> None:
+        self._folder = Path(folder)
 
     @property
     def tag(self) -> Tag:
@@ -50,7 +61,7 @@ class Model:
     @property
     def file_size(self) -> int:
         """In bytes."""
-        return sum(path.stat().st_size for path in Path(self.path).rglob("*") if path.is_file())
+        return sum(path.stat().st_size for path in self._folder.rglob("*") if path.is_file())
 
     @property
     def custom_objects(self) -> dict[str, Any]:
@@ -78,7 +89,7 @@ class Model:
                 f"{self.tag} has no option {name!r}. Its options are: {', '.join(known)}."
             )
         info = dataclasses.replace(self.info, options=self.info.options | options)
-        return Model(Path(self.path), info, self._custom_objects)
+        return Model(self._folder, info, self._custom_objects)
 
     def to_runnable(self) -> type[Runnable]:
         """A `Runnable` that loads this model, with a method for each of its signatures."""
@@ -126,4 +137,4 @@ class Model:
         return f'Model(tag="{self.tag}")'
 
     def __repr__(self) -> str:
-        return f'Model(tag="{self.tag}", path="{self.path}")'
+        return f'Model(tag="{self.tag}", path="{self._folder}")'

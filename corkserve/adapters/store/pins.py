@@ -1,37 +1,31 @@
 """Makes `latest` the same version in all of a server's processes, including restarted ones.
 
-The first process to ask records its answer in the server's folder. The record is a symbolic link,
-since only one process can succeed in creating it.
+The first process to ask records its answer in the server's folder. A rollout gives the workers that
+it starts their own answers.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Callable
-from pathlib import Path
 
-from corkserve.configuration.environment import PIN_PREFIX, server_folder
+from corkserve.configuration.environment import PINS_VARIABLE, server_folder
+from corkserve.runners import loaded_models, pin_files
 from corkserve.runners.worker.current import current_worker
 
 
 def pinned_version(name: str, find_latest: Callable[[], str]) -> str:
-    pin = _pin(name)
-    if pin is None:
-        return find_latest()
-    with contextlib.suppress(FileNotFoundError):
-        return os.readlink(pin)
-    version = find_latest()
-    try:
-        pin.symlink_to(version)
-    except FileExistsError:
-        return pinned_version(name, find_latest)
+    own: dict[str, str] = json.loads(os.environ.get(PINS_VARIABLE, "{}"))
+    version = own.get(name) or _agreed_version(name, find_latest)
+    loaded_models.add_latest(name, version)
     return version
 
 
 def unpin(name: str) -> None:
-    if pin := _pin(name):
-        pin.unlink(missing_ok=True)
+    if folder := server_folder():
+        pin_files.path_of(folder, name).unlink(missing_ok=True)
 
 
 def is_serving() -> bool:
@@ -40,6 +34,10 @@ def is_serving() -> bool:
     return bool(worker and worker.is_serving)
 
 
-def _pin(name: str) -> Path | None:
-    folder = server_folder()
-    return None if folder is None else folder / f"{PIN_PREFIX}{name}"
+def _agreed_version(name: str, find_latest: Callable[[], str]) -> str:
+    if (folder := server_folder()) is None:
+        return find_latest()
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            return os.readlink(pin_files.path_of(folder, name))
+        pin_files.add(folder, {name: find_latest()})

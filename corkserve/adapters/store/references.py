@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from corkserve.adapters.store.frameworks.common import require
 from corkserve.adapters.store.model import Model
 from corkserve.adapters.store.tags import Tag
 from corkserve.configuration.environment import variable
+from corkserve.exceptions import CorkserveException
+from corkserve.runners import loaded_models
 
 T = TypeVar("T")
 
@@ -41,8 +44,15 @@ class BentoModel(_Reference[Model]):
     def __init__(self, tag: Tag | str) -> None:
         self.tag = Tag.from_taglike(tag)
 
+    def __set_name__(self, owner: type, _name: str) -> None:
+        loaded_models.declare(owner, self._settle)
+
     def resolve(self) -> Model:
         return catalog.get_pinned(self.tag)
+
+    def _settle(self) -> None:
+        with contextlib.suppress(CorkserveException):  # It is an error only for code that reads it.
+            loaded_models.add(str(self._resolved.tag))
 
 
 @dataclass(eq=False)
@@ -64,4 +74,5 @@ class HuggingFaceModel(_Reference[str]):
             allow_patterns=self.include,
             ignore_patterns=self.exclude,
         )
+        loaded_models.add(f"{self.model_id}:{os.path.basename(path)}")  # Named after its commit.
         return os.fspath(path)  # type: ignore[no-any-return]

@@ -18,6 +18,7 @@ from corkserve.adapters.triton.strategies import batching_of
 from corkserve.framework import probes
 from corkserve.framework.application import Application
 from corkserve.framework.v2.model import Model, TensorSpec
+from corkserve.runners import loaded_models
 from corkserve.runners.description import MethodDescription, RowLayout, RunnerDescription
 from corkserve.runners.worker.current import current_worker
 
@@ -103,6 +104,7 @@ def _load(version: ModelVersion, whole: Callable[[], Application]) -> Any:
         device = msgspec.structs.replace(device, index=0)
     instance_groups.check_present(device)
     scripting.allow_calls(whole())
+    loaded_models.add(f"{version.name}:{version.version}")
     return Instance(version, device)
 
 

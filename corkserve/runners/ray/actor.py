@@ -22,13 +22,14 @@ from corkserve._version import __version__
 from corkserve.configuration.environment import SERVER_FOLDER_VARIABLE
 from corkserve.observability.logs import FORMAT_VARIABLE, configure_logging, set_log_format
 from corkserve.observability.registry import MmapRegistry
+from corkserve.runners import pin_files
 from corkserve.runners.deployment import METRICS_FOLDER
 from corkserve.runners.files import write_atomically
 from corkserve.runners.processes import sockets
 from corkserve.runners.processes.launcher import StartFailure
 from corkserve.runners.processes.plan import USER_METRICS_FOLDER, USER_METRICS_VARIABLE, ProcessPlan
 from corkserve.runners.processes.supervised_process import SupervisedProcess
-from corkserve.runners.ray import cleanup, sync
+from corkserve.runners.ray import cleanup
 from corkserve.runners.ray.sync import Metrics
 from corkserve.runners.rpc.address import Address
 
@@ -82,7 +83,7 @@ class WorkerActor:
             write_atomically(self._folder / name, data)
         self._files = files
         if self._starting is None:
-            sync.add_pins(self._folder, pins)
+            pin_files.add(self._folder, pins)
             self._starting = asyncio.create_task(self._start())
         return self._status(with_metrics=time.monotonic() > self._measured_s + _METRICS_GAP_S)
 
@@ -113,6 +114,6 @@ class WorkerActor:
             self._address,
             self._worker.is_serving,
             self._failure,
-            sync.read_pins(self._folder),
+            pin_files.read(self._folder),
             Metrics.read(self._folder) if with_metrics else None,
         )

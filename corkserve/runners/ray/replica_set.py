@@ -20,7 +20,7 @@ from corkserve.dispatcher.scaling import Autoscaler
 from corkserve.observability.logs import log
 from corkserve.observability.registry import MmapRegistry
 from corkserve.observability.restarts import RestartMetrics
-from corkserve.runners import discovery
+from corkserve.runners import discovery, pin_files
 from corkserve.runners.processes.plan import USER_METRICS_VARIABLE, ProcessPlan
 from corkserve.runners.processes.supervised_process import HOOKS_S
 from corkserve.runners.ray import sync
@@ -178,7 +178,7 @@ class ReplicaHandle:
 
     async def _poll(self) -> None:
         while True:
-            files, pins = sync.read_files(self._folder), sync.read_pins(self._folder)
+            files, pins = sync.read_files(self._folder), pin_files.read(self._folder)
             try:
                 self._on_status(await self._actor.poll.remote(files, pins))
             except ActorUnavailableError:
@@ -204,7 +204,7 @@ class ReplicaHandle:
             users_folder = Path(self._plan.env[USER_METRICS_VARIABLE])
             self._metrics = MetricsSync(self._folder, users_folder, status.actor_id)
             self._actor_id, self.address = status.actor_id, None
-        sync.add_pins(self._folder, status.pins)
+        pin_files.add(self._folder, status.pins)
         if status.metrics is not None:
             self._metrics.update(status.metrics)
             self.load = status.metrics.load

@@ -6,13 +6,10 @@ Nodes get the workers' addresses, the changed settings and the pins of `latest`.
 from __future__ import annotations
 
 import contextlib
-import os
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from corkserve.configuration.environment import PIN_PREFIX
 from corkserve.observability.metrics import LOAD_METRIC
 from corkserve.observability.registry import MmapRegistry, Series, read_registries
 from corkserve.runners import discovery
@@ -24,20 +21,6 @@ from corkserve.runners.processes.plan import LIVE_CHANGES_FILE, USER_METRICS_FOL
 def read_files(folder: Path) -> dict[str, bytes]:
     paths = (folder / name for name in (discovery.FILE, LIVE_CHANGES_FILE))
     return {path.name: path.read_bytes() for path in paths if path.exists()}
-
-
-def read_pins(folder: Path) -> dict[str, str]:
-    pins = {}
-    for path in folder.glob(f"{PIN_PREFIX}*"):
-        with contextlib.suppress(FileNotFoundError):
-            pins[path.name] = os.readlink(path)
-    return pins
-
-
-def add_pins(folder: Path, pins: Mapping[str, str]) -> None:
-    for name, version in pins.items():
-        with contextlib.suppress(FileExistsError):
-            (folder / name).symlink_to(version)
 
 
 class Metrics(NamedTuple):

@@ -34,10 +34,11 @@ class _Trace:
 class WorkerTracer:
     """One worker's. Use `around` on the model's thread, and the rest on the RPC loop."""
 
-    def __init__(self, runner_name: str, tracing: Tracing | None) -> None:
+    def __init__(self, runner_name: str, tracing: Tracing | None, models: list[str]) -> None:
         self.is_active = False  # While it is not, no batch needs `around`.
         self._runner_name = runner_name
         self._tracing = tracing
+        self._attributes = {"corkserve.models": ",".join(models)} if models else {}
         self._traces: dict[WorkerRequest, _Trace] = {}
         self._profiled: tuple[str, Profile] | None = None  # With its method's name.
         self._nvtx: Any = None
@@ -56,7 +57,9 @@ class WorkerTracer:
         assert context is not None
         if self._tracing is not None and context.parent is not None:
             name = f"{self._runner_name}.{request.message.method}"
-            span = self._tracing.start(name, context.parent, request.arrived_s, {})
+            span = self._tracing.start(
+                name, context.parent, request.arrived_s, {**self._attributes}
+            )
         self._traces[request] = _Trace(span, context.baggage, context.wants_timing)
         self.is_active = True
 

@@ -20,8 +20,8 @@ _CPU_WINDOW_S = 5
 class WorkerUsage:
     """One worker's identity, CPU time and memory."""
 
-    def __init__(self, runner_name: str, index: int) -> None:
-        self._runner_name, self._index = runner_name, index
+    def __init__(self, runner_name: str, index: int, models: list[str]) -> None:
+        self._runner_name, self._index, self._models = runner_name, index, models
         self._started_s = time.monotonic()
         self._cpu_times: deque[tuple[float, float]] = deque(maxlen=_CPU_WINDOW_S)
 
@@ -40,6 +40,7 @@ class WorkerUsage:
             cpu_cores=(time.process_time() - cpu_s) / (now_s - then_s),
             memory_bytes=_resident_bytes(),
             version=__version__,
+            models=self._models,
         )
 
 

@@ -31,9 +31,11 @@ from corkserve.observability.metrics import (
     MethodMetrics,
     RequestMetrics,
     identity_labels,
+    show_models,
 )
 from corkserve.observability.otel import config
 from corkserve.observability.registry import MmapRegistry
+from corkserve.runners import loaded_models
 from corkserve.runners.client.connection import Connection
 from corkserve.runners.client.pool import WorkerPool
 from corkserve.runners.deployment import (
@@ -107,6 +109,7 @@ class Worker:
         self._downstream[runner.name] = Downstream(own_pool, loop, folder, self._engine_loop)
         self._listener = Listener(deployment, runner.name)
         self._server: RpcServer | None = None
+        self._models: list[str] = []
         self._tracing: Tracing | None = None
 
     def downstream(self, runner_name: str) -> Downstream | None:
@@ -121,6 +124,7 @@ class Worker:
             with as_current(self, self._owns_process):
                 self._load_instance()
                 self._threads.keep_thread_state()
+                self._announce_models(registry)
                 self._start_tracing()
                 parts = self._shared_parts(registry)
                 methods = self._load_methods(parts, registry)
@@ -171,6 +175,13 @@ class Worker:
             call = functools.partial(hook, self.instance)
             threads.complete(loop.call_hook(threads.context, call, seems_running=is_async))
 
+    def _announce_models(self, registry: MmapRegistry) -> None:
+        if self._owns_process:  # Otherwise the process's models are those of the user's tests.
+            self._models = loaded_models.of_instance(self.instance)
+        if self._models:
+            log.info("Loaded %s.", ", ".join(self._models))
+        show_models(registry, {**self._labels(), "worker_index": str(self.index)}, self._models)
+
     def _start_tracing(self) -> None:
         settings = self.deployment.settings.server
         if config.exports_traces(settings):
@@ -182,7 +193,7 @@ class Worker:
                 self._tracing.share_with_user()
 
     def _shared_parts(self, registry: MmapRegistry) -> WorkerParts:
-        tracer = WorkerTracer(self.runner.name, self._tracing)
+        tracer = WorkerTracer(self.runner.name, self._tracing, self._models)
         max_unsent_bytes = self.deployment.settings.server.limits.queued_bytes
         metrics = self._request_metrics(registry)
         replies = Replies(self._engine_loop.engine, tracer, metrics, max_unsent_bytes)
@@ -297,7 +308,7 @@ class Worker:
         admin = AdminHandler(
             methods,
             parts.tracer,
-            WorkerUsage(self.runner.name, self.index),
+            WorkerUsage(self.runner.name, self.index, self._models),
             functools.partial(self._apply_overrides, methods),
             functools.partial(show_gpu_memory, registry, labels),
         )

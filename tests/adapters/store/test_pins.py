@@ -1,7 +1,9 @@
+import contextlib
 import os
 
 from corkserve import picklable_model
 from corkserve.configuration.environment import SERVER_FOLDER_VARIABLE
+from tests.support.collector import Collector, attributes
 from tests.support.serving import serve_source, wait_until
 
 SOURCE = """
@@ -34,12 +36,22 @@ def save(version):
 
 def test_latest_is_one_version_for_as_long_as_a_server_runs(home, tmp_path):
     save("one")
-    with serve_source(SOURCE, tmp_path, env={"CORKSERVE_HOME": str(home)}) as server:
+    collector = Collector()
+    env = {"CORKSERVE_HOME": str(home), "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+    env["OTEL_TRACES_SAMPLER"] = "always_on"
+    with contextlib.closing(collector), serve_source(SOURCE, tmp_path, env=env) as server:
         save("two")
         before = server.post("/versions").json()
         server.children()["m:1"].kill()
         wait_until(lambda: server.post("/versions").json().get("pid") not in (None, before["pid"]))
         after = server.post("/versions").json()
+        workers = server.get("/status.json").json()["workers"]
+        assert [each["models"] for each in workers] == [["m:one"], ["m:one"]]
+        assert server.metric("corkserve_model_info", model="m", version="one") == 2
+        server.wait_for_log(r"m:1.*Loaded m:one\.", count=2)
+        assert server.stop() == 0  # Which sends the last spans.
+    models = {span.name: attributes(span).get("corkserve.models") for span in collector.spans}
+    assert models["Front.versions"] == models["m.__call__"] == "m:one"
     for seen in (before, after):
         assert (seen["runner"], seen["attributes"]) == ("one", ["one", "one"])
         assert seen["asked_now"] == "two"
