@@ -140,7 +140,10 @@ class StateException(CorkserveException):
 
 
 class UnsupportedFeature(CorkserveException):
-    """A BentoML feature that corkserve does not have was used."""
+    """A BentoML feature that corkserve does not have was used (501)."""
+
+    error_code = HTTPStatus.NOT_IMPLEMENTED
+    _is_public = True
 
 
 # The names under which code written for BentoML catches these.

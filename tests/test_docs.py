@@ -41,7 +41,8 @@ def test_python_runs_and_services_are_served(page, tmp_path):
         source += "\n" * (lines_above - source.count("\n")) + code
     (tmp_path / "page.py").write_text(source, "utf-8")
     env = {"BENTOML_HOME": str(tmp_path / "home")}
-    command = [sys.executable, "-c", "import page"]
+    alias = "import corkserve; corkserve.alias_bentoml(); " * ("\nimport bentoml" in source)
+    command = [sys.executable, "-c", f"{alias}import page"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | env, check=True, timeout=120)
     for _, code in blocks(page, "python"):
         if code.startswith("# service.py\n"):

@@ -13,7 +13,7 @@ from corkserve.exceptions import CorkserveException, InvalidArgument, Overloaded
 from corkserve.framework.codecs.base import Response
 from corkserve.framework.codecs.media import JSON
 from corkserve.runners.libraries import STARLETTE_ERROR, is_instance
-from corkserve.runners.rpc.failures import error_status, shown_traceback
+from corkserve.runners.rpc.failures import as_our_error, error_status, shown_traceback
 
 _HIDDEN = "The server could not answer this request. Its log has the cause."
 _DENIED = "This request is not authorized."
@@ -74,6 +74,7 @@ def public_message(error: BaseException) -> str:
 
 def error_response(error: BaseException) -> Response:
     """Render any error. Only what the caller may see goes into the body."""
+    error = as_our_error(error)
     if isinstance(error, ValidationError):
         error = InvalidBody.from_pydantic(error, shorten(error.title, 100))
     if isinstance(error, CorkserveException):

@@ -18,11 +18,23 @@ _MOST_PROBLEMS = 20
 
 def to_failure(message_id: int, error: BaseException) -> Failure:
     """This never raises, whatever a user's exception class does, since a caller is waiting."""
-    failure = _described(message_id, error)
+    failure = _described(message_id, as_our_error(error))
     failure.error_type = error_type(error)
     if failure.status == 500 and os.environ.get(DEVELOPMENT_VARIABLE):
         failure.traceback = _received_traceback(error) + _own_traceback(error)
     return failure
+
+
+def as_our_error(error: BaseException) -> BaseException:
+    """Source that imports corkserve may still raise the real BentoML's exceptions."""
+    if not isinstance(error, loaded_class(("bentoml.exceptions", "BentoMLException"))):
+        return error
+    if isinstance(error, CorkserveException):  # `bentoml` is corkserve in this process.
+        return error
+    names = (cls.__name__ for cls in type(error).__mro__)
+    kind = getattr(exceptions, next(name for name in names if name in exceptions.__all__))
+    ours: BaseException = kind(_text(error), error_code=error_status(error.error_code))
+    return ours
 
 
 def error_type(error: BaseException) -> str:

@@ -18,6 +18,7 @@ from corkserve.exceptions import CorkserveException, InternalServerError
 from corkserve.runners.description import MethodDescription
 from corkserve.runners.files import FileContents
 from corkserve.runners.rows.collator import Collator
+from corkserve.runners.rpc.failures import as_our_error
 from corkserve.runners.rpc.payload import Payload, pack, unpack
 from corkserve.runners.worker.batch import NO_RESULT, Outcome, RunningBatch, current_batch
 from corkserve.runners.worker.model_errors import is_device_broken
@@ -179,7 +180,8 @@ class ModelExecutor:
 
     def _recover(self, batch: RunningBatch, error: Exception) -> list[Outcome]:
         """Few models can take no rows at all, and the only right answer to none is none."""
-        is_deliberate = isinstance(error, CorkserveException) and not error._is_public
+        ours = as_our_error(error)
+        is_deliberate = isinstance(ours, CorkserveException) and not ours._is_public
         if batch.pieces[0][0].is_empty and self._empty_result is not None and not is_deliberate:
             return self.serialise([self._empty_result()], batch.pieces)
         raise error

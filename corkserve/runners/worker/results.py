@@ -21,7 +21,7 @@ from corkserve.exceptions import (
 )
 from corkserve.observability.logs import log
 from corkserve.runners.rows.collator import BatchSizeMismatch
-from corkserve.runners.rpc.failures import with_type_of
+from corkserve.runners.rpc.failures import as_our_error, with_type_of
 from corkserve.runners.worker.batch import STILL_OPEN, Outcome, RunningBatch
 from corkserve.runners.worker.executor import ModelExecutor
 from corkserve.runners.worker.model_errors import is_device_broken, is_out_of_memory, release_memory
@@ -113,7 +113,8 @@ class ResultHandler:
         self, what: str, error: BaseException, of: Iterable[WorkerRequest], always: bool = False
     ) -> None:
         """Log what the callers will not be told. They are told all of a 4xx or a refusal."""
-        is_told = isinstance(error, CorkserveException) and error.error_code not in (500, 501, 502)
+        ours = as_our_error(error)
+        is_told = isinstance(ours, CorkserveException) and ours.error_code not in (500, 501, 502)
         if always or not is_told:
             logged = list(itertools.islice(of, _IDS_LOGGED))
             sent = [request.message for request in logged]
