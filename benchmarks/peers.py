@@ -22,6 +22,8 @@ HOME = ROOT / "benchmarks" / ".peers"
 _FAST_UVICORN = ["uvloop", "httptools"]
 # The compatibility tests run whole services on BentoML.
 _TEST_SERVICES = ["fastapi", "pandas", "pillow", "scikit-learn", "onnx", "onnxruntime"]
+# What corkserve needs and BentoML does not.
+_ONLY_OURS = ["msgspec", *_FAST_UVICORN]
 _TORCH = "torch==2.13.0"
 
 # The first requirement of each is the server itself.
@@ -31,12 +33,12 @@ REQUIREMENTS = {
     "corkserve-triton": [f"--editable={ROOT}[triton,onnx,grpc]"],
     "corkserve-gradio": [f"--editable={ROOT}", "gradio>=6,<7"],
     "bentoml": ["bentoml==1.4.40", *_FAST_UVICORN, *_TEST_SERVICES],
-    # These two save models for the tests. BentoML cannot save with transformers 5.
+    # BentoML saves models in these two, which it cannot with transformers 5, and we load them.
     "bentoml-libraries": [
         *("bentoml==1.4.40", "lightgbm", "catboost", "mlflow-skinny", "transformers<5"),
-        *("tensorflow-cpu", "msgspec"),
+        *("tensorflow-cpu", *_ONLY_OURS),
     ],
-    "bentoml-keras2": ["bentoml==1.4.40", "tensorflow-cpu==2.15.1", "pandas<3", "msgspec"],
+    "bentoml-keras2": ["bentoml==1.4.40", "tensorflow-cpu==2.15.1", "pandas<3", *_ONLY_OURS],
     "mosec": ["mosec==0.9.8", "numpy", "msgspec"],
     "litserve": ["litserve==0.2.19", "numpy", *_FAST_UVICORN],
     "triton": ["nvidia-pytriton==0.7.0"],

@@ -41,7 +41,7 @@ def test_envs_of_another_shape_are_refused(envs):
         bentoml.service(envs=envs)(type("Odd", (), {}))
 
 
-@pytest.mark.parametrize("name", ["monitor", "build", "deployment.create", "xgboost.load_model"])
+@pytest.mark.parametrize("name", ["monitor", "build", "deployment.create", "fastai.load_model"])
 def test_a_feature_that_is_missing_says_so_when_used(name):
     feature = bentoml
     for part in name.split("."):

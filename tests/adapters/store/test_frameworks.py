@@ -145,9 +145,9 @@ def test_external_modules_travel_with_the_model(tmp_path, monkeypatch):
 
 
 def test_a_model_of_another_library_offers_its_files():
-    with corkserve.models.create("trees", module="bentoml.xgboost") as model:
+    with corkserve.models.create("trees", module="bentoml.fastai") as model:
         pass
-    with pytest.raises(exceptions.UnsupportedFeature, match=r"bentoml\.xgboost.*\.path"):
+    with pytest.raises(exceptions.UnsupportedFeature, match=r"bentoml\.fastai.*\.path"):
         model.to_runner()
 
 
