@@ -1,7 +1,7 @@
 """What mypy and pyright make of users' code."""
 
 import json
-import re
+import shutil
 import subprocess
 import sys
 
@@ -13,48 +13,56 @@ from tests.support.manual import DOCS, blocks
 from tests.support.serving import ROOT
 
 USER_CODE = ROOT / "tests/types/user_code.py"
+# The project's own strict settings also want every line, and every library, to have types.
+DEMAND_ANNOTATIONS = {"import-untyped", "no-any-return", "no-untyped-call", "no-untyped-def"}
 
 
-def mypy(path):
+def mypy(*paths):
     """With no option of its own, it can use the cache that `make lint` has left."""
-    report = subprocess.run(
-        [sys.executable, "-m", "mypy", path], cwd=ROOT, capture_output=True, text=True
-    ).stdout
-    assert re.search(r"(checked|no issues found in) 1 source file", report), report
-    found = re.findall(rf"{path.name}:(\d+): error: (.*)", report)
-    return {int(line): text for line, text in found if "[import-untyped]" not in text}
+    command = [sys.executable, "-m", "mypy", "--output", "json", *paths]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode in (0, 1) and not done.stderr, done
+    found = map(json.loads, filter(None, done.stdout.splitlines()))
+    return {
+        (ROOT / each["file"], each["line"]): each["message"]
+        for each in found
+        if each["severity"] == "error" and each["code"] not in DEMAND_ANNOTATIONS
+    }
 
 
-def pyright(path):
+def pyright(*paths):
     command = [sys.executable, "-m", "pyright", "--outputjson", "--pythonpath", sys.executable]
-    report = json.loads(subprocess.run([*command, path], cwd=ROOT, capture_output=True).stdout)
-    assert report["summary"]["filesAnalyzed"] == 1
-    errors = (each for each in report["generalDiagnostics"] if each["severity"] == "error")
-    return {each["range"]["start"]["line"] + 1: each["message"] for each in errors}
+    done = subprocess.run([*command, *paths], cwd=paths[0].parent, capture_output=True)
+    report = json.loads(done.stdout)
+    assert report["summary"]["filesAnalyzed"] == len(paths)
+    return {
+        (ROOT / each["file"], each["range"]["start"]["line"] + 1): each["message"]
+        for each in report["generalDiagnostics"]
+        if each["severity"] == "error"
+    }
 
 
 @pytest.mark.parametrize("check", [mypy, pytest.param(pyright, marks=pytest.mark.full)])
 def test_a_checker_finds_each_fault_and_no_other(check):
     lines = enumerate(USER_CODE.read_text("utf-8").splitlines(), 1)
+    wrong = [(USER_CODE, number) for number, line in lines if line.endswith("# wrong")]
     found = check(USER_CODE)
-    assert sorted(found) == [number for number, line in lines if line.endswith("# wrong")], found
+    assert sorted(found) == wrong, found
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("check", [mypy, pyright])
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("examples/*/service.py")), ids=lambda path: path.parent.name
-)
-def test_a_checker_accepts_an_example(check, path):
-    assert check(path) == {}
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("check", [mypy, pyright])
-def test_a_checker_accepts_the_manuals_page(check, tmp_path):
-    source = "\n".join(code for _, code in blocks(DOCS / "types.md", "python"))
-    (tmp_path / "page.py").write_text(source, "utf-8")
-    assert check(tmp_path / "page.py") == {}
+def test_a_checker_accepts_the_examples_and_the_manuals_page(check, tmp_path):
+    """In one folder, since each run takes seconds to read torch's types."""
+    services = [tmp_path / "page_service.py"]
+    code = (code for _, code in blocks(DOCS / "types.md", "python"))
+    services[0].write_text("\n".join(code), "utf-8")
+    for path in ROOT.glob("examples/*/*.py"):
+        if path.name == "service.py":
+            services.append(tmp_path / f"{path.parent.name}_service.py")
+        shutil.copy(path, services[-1] if path.name == "service.py" else tmp_path)
+    found = check(*services)
+    assert {place: text for place, text in found.items() if place[0] in services} == {}
 
 
 def test_checkers_know_every_setting_as_a_keyword():
@@ -62,4 +70,4 @@ def test_checkers_know_every_setting_as_a_keyword():
     keys = [*section.keys, *section.inert, *schema.OLD_SPELLINGS]
     settings = {key.partition(".")[0] for key in keys}
     named = {"workers", "threads", "resources", "traffic"}  # In the signature itself.
-    assert settings - named == set(Keywords.__annotations__) - {"image", "labels", "cmd", "methods"}
+    assert settings - named == set(Keywords.__annotations__) - {"image", "labels", "cmd"}

@@ -19,7 +19,6 @@ class Keywords(TypedDict, total=False):
     cmd: Sequence[str] | None
 
     batching: _Section
-    methods: _Section
     min_workers: _Count
     max_workers: _Count
     workers_per_resource: _Number
