@@ -55,6 +55,7 @@ nav:
       - runners.md
       - tuning.md
       - monitoring.md
+      - bundles.md
       - operations.md
       - troubleshooting.md
       - workers.md

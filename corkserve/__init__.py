@@ -12,6 +12,7 @@ from corkserve._version import __version__ as __version__
 if TYPE_CHECKING:
     from pydantic import Field as Field
 
+    from corkserve import bentos as bentos
     from corkserve import client as client
     from corkserve import exceptions as exceptions
     from corkserve import huggingface as huggingface
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from corkserve import sklearn as sklearn
     from corkserve import torchscript as torchscript
     from corkserve import validators as validators
+    from corkserve.bentos import build as build
     from corkserve.cli.from_python import serve as serve
     from corkserve.configuration.arguments import use_arguments as use_arguments
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
@@ -70,10 +72,14 @@ if TYPE_CHECKING:
 # pays only for what it needs.
 _EXPORTS = {
     "corkserve": (
-        *("client",),
+        *(
+            "bentos",
+            "client",
+        ),
         *("exceptions", "images", "io", "legacy", "metrics", "models", "openai", "validators"),
         *("huggingface", "onnx", "picklable_model", "pytorch", "sklearn", "torchscript"),
     ),
+    "corkserve.bentos": ("build",),
     "corkserve.cli.from_python": ("serve",),
     "corkserve.configuration.arguments": ("use_arguments",),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),

@@ -11,11 +11,13 @@ EXPORTS = {
     "corkserve": """
         AsyncHTTPClient AsyncServiceClient BatchContainer BatchPolicy Batched Context Cookie
         CorkDispatcher END_OF_STREAM Field IODescriptor Lengths Model Runnable Runner Service
-        ServiceBase SyncHTTPClient SyncServiceClient Tag alias_bentoml api asgi_app call_options
+        ServiceBase SyncHTTPClient SyncServiceClient Tag alias_bentoml api asgi_app bentos build
+        call_options
         client depends exceptions get_current_service huggingface images importing io legacy
         metrics models mount_asgi_app on_deployment on_shutdown on_startup onnx openai
         picklable_model pytorch register_container runner_service sequence_slot serve
         server_context service sklearn task torchscript use_arguments validators""",
+    "corkserve.bentos": "Bundle build build_bentofile delete export_bento get import_bento list",
     "corkserve.client": "AsyncClient AsyncHTTPClient Client HTTPClient SyncClient SyncHTTPClient",
     "corkserve.dispatcher": """
         Batch BatchPolicy CorkDispatcher DEFAULT_PRIORITY Decision Hold Refusal RefusalReason

@@ -14,9 +14,17 @@ from corkserve.exceptions import CorkserveException
 # Each command, and the module and function that have it.
 _COMMANDS = {
     "bench": "bench:bench",
+    "build": "build:build",
     "config": "config:config",
+    "containerize": "build:containerize",
+    "delete": "bundles:delete",
     "doctor": "admin:doctor",
+    "export": "bundles:export",
+    "get": "bundles:get",
+    "import": "bundles:import_bundle",
+    "init": "build:init",
     "kubernetes": "kubernetes:kubernetes",
+    "list": "bundles:list_bundles",
     "models": "models:models",
     "profile": "admin:profile",
     "serve": "serve:serve",
@@ -27,12 +35,12 @@ _COMMANDS = {
 }
 _ALIASES = {"serve-http": "serve", "model": "models"}
 _BENTOML_COMMANDS = (
-    *("build", "containerize", "list", "get", "delete", "export", "import", "push", "pull"),
-    *("deploy", "deployment", "cloud", "code", "secret", "api-token", "env", "serve-grpc"),
+    *("push", "pull", "deploy", "deployment", "cloud", "code", "secret", "api-token", "env"),
+    "serve-grpc",
 )
 _ADVICE = (
-    "corkserve serves HTTP from source, and has no Bentos, images or cloud. Install your code and "
-    "its dependencies wherever you deploy, and run `corkserve serve` there."
+    "corkserve has no cloud. Move a bundle with `corkserve export`, or deploy it with `corkserve "
+    "containerize` and `corkserve kubernetes`. For gRPC, use `corkserve serve --grpc-port`."
 )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from corkserve.bundles.serving import resolve_target
 from corkserve.cli.options import argument_options, json_option, working_dir_option
 from corkserve.configuration.key_file import parse_key_file, read_key_file
 from corkserve.configuration.resolve import Declared, Resolved, resolve
@@ -28,6 +29,8 @@ def config(target: str | None, working_dir: Path, as_json: bool) -> None:
     With TARGET, this includes what its code sets, for each service and method. TARGET is imported,
     but no model is loaded. The file of API keys is checked too.
     """
+    if target:
+        target, working_dir = resolve_target(target, working_dir)
     resolved = resolve(_declared(target, working_dir) if target else [])
     if path := resolved.settings.server.api_keys_file:
         _check_key_file(path, target, working_dir)

@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 
+from corkserve.bundles.serving import resolve_target
 from corkserve.cli.options import F, Number, argument_options, working_dir_option
 from corkserve.cli.triton_flags import ExplainsTritonFlags
 from corkserve.configuration.environment import (
@@ -91,6 +92,7 @@ def run_server(
     for home in HOME_VARIABLES:  # Workers run in the target's folder.
         if path := os.environ.get(home, "").strip():
             os.environ[home] = os.path.abspath(os.path.expanduser(path))
+    target = resolve_target(*target)
     guard_standard_streams()
     configure_logging("corkserve")
     planner = functools.partial(entrypoints.plan, target, flags, role, models)
@@ -168,8 +170,8 @@ def serve(target: str, production: bool, reload: bool, working_dir: Path, **give
     """Serve TARGET over HTTP.
 
     TARGET is module:Service or file.py:Service, a module or file with one service, a folder
-    with a service.py, or a Hugging Face model as hf:OWNER/NAME or hf:./folder. The default is the
-    working directory.
+    with a service.py, a bundle as NAME:TAG, or a Hugging Face model as hf:OWNER/NAME or
+    hf:./folder. The default is the working directory.
     """
     if given["dtype"]:
         os.environ[DTYPE_VARIABLE] = given["dtype"]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from corkserve.bundles.serving import resolve_target
 from corkserve.cli.options import (
     Number,
     NumberList,
@@ -94,7 +95,7 @@ def tune(
         raise click.ClickException(f"{output} exists. Add --force, or name another with --output.")
     check_writable(output)
     with redirect_stdout(sys.stderr):  # What a module prints on import would corrupt the JSON.
-        tuned = find_target(target, working_dir, route, model, method)
+        tuned = find_target(*resolve_target(target, working_dir), route, model, method)
     tuned = replace(tuned, token=token or tuned.token)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers end with it.
     goal = Goal(latency_ms, percentile)

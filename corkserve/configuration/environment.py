@@ -11,9 +11,7 @@ GRPC_ADDRESS_VARIABLE = "_CORKSERVE_GRPC_ADDRESS"  # The supervisor has picked i
 METRICS_ADDRESS_VARIABLE = "_CORKSERVE_METRICS_ADDRESS"  # Likewise.
 DEVELOPMENT_VARIABLE = "_CORKSERVE_DEVELOPMENT"  # Not empty under `--development`.
 PINS_VARIABLE = "_CORKSERVE_PINS"  # As JSON, what `latest` is in one worker, by model.
-ROLLOUT_VARIABLE = (
-    "_CORKSERVE_ROLLOUT"  # As JSON, a worker's rollout's number and sockets.
-)
+ROLLOUT_VARIABLE = "_CORKSERVE_ROLLOUT"  # As JSON, a worker's rollout's number and sockets.
 HOME_VARIABLES = ("CORKSERVE_HOME", "BENTOML_HOME")
 DTYPE_VARIABLE = "CORKSERVE_DTYPE"  # What `--dtype` sets, for Hugging Face models.
 DTYPES = ("auto", "float32", "bfloat16", "float16")

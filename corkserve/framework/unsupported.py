@@ -1,4 +1,4 @@
-"""The names of BentoML's packaging and cloud features. Each can be imported, but not called."""
+"""The names of BentoML's features that corkserve lacks. Each can be imported, but not called."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 from corkserve.exceptions import UnsupportedFeature
 
 _ADVICE = {
-    "corkserve serves models and does not package them. Install it in your own image": (
-        *("Bento", "bentos", "build", "container", "delete", "export_bento", "get"),
-        *("import_bento", "list", "load", "pull", "push"),
-    ),
+    "use corkserve.bentos": ("Bento", "delete", "export_bento", "get", "import_bento", "list"),
+    "run `corkserve containerize`": ("container",),
+    "import the service, or start it with corkserve.serve": ("load",),
+    "move a bundle with `corkserve export` and `corkserve import`": ("pull", "push"),
     "it needs BentoCloud": ("BentoCloudClient", "api_token", "cloud", "deployment"),
     "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
     "mount the Gradio app with asgi_app": ("gradio",),

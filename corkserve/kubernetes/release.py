@@ -61,13 +61,22 @@ class Release:
         return f"{self.name}-tls"
 
 
-def plan_release(target: str, working_dir: Path, image: str, given_name: str | None) -> Release:
-    image_target = _target_in_image(target, working_dir)
+def load_for_pods(target: str, working_dir: Path) -> Application:
     # As the API server's pod will see it. What is printed must not depend on this machine's GPUs.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     application = load_target(target, working_dir)
     application.check_routes()
-    _check_folder_name(target, working_dir, application)
+    return application
+
+
+def plan_release(
+    application: Application,
+    image: str,
+    image_target: str,
+    given_name: str | None,
+    more_secrets: Sequence[str] = (),
+) -> Release:
+    """`image_target` is what the containers serve. Each gets the variables in `more_secrets`."""
     resolved = resolve(application.declared())
     settings = resolved.settings
     overrides = Overrides(resolved, application.declared())
@@ -84,7 +93,7 @@ def plan_release(target: str, working_dir: Path, image: str, given_name: str | N
 
     def secrets(runner: RunnerDescription) -> list[str]:
         required = _required_variables(application, runner.name)
-        return list(dict.fromkeys([TOKEN_VARIABLE, *overrides.secrets, *required]))
+        return list(dict.fromkeys([TOKEN_VARIABLE, *overrides.secrets, *required, *more_secrets]))
 
     serve_http = arguments("start-http-server", application.runners)
     if (grpc_port := settings.server.grpc_port) is not None:
@@ -118,7 +127,7 @@ def plan_release(target: str, working_dir: Path, image: str, given_name: str | N
     )
 
 
-def _target_in_image(target: str, working_dir: Path) -> str:
+def target_in_image(target: str, working_dir: Path) -> str:
     """The image's WORKDIR stands for `working_dir`, so a path must be relative and stay inside."""
     place, colon, attribute = target.partition(":")
     root = working_dir.resolve()
@@ -135,7 +144,7 @@ def _target_in_image(target: str, working_dir: Path) -> str:
     )
 
 
-def _check_folder_name(target: str, working_dir: Path, application: Application) -> None:
+def check_folder_name(target: str, working_dir: Path, application: Application) -> None:
     location = locate(target, working_dir)
     folder = location.folder
     is_workdir = location.is_adapter and folder == working_dir.resolve()

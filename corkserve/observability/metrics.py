@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
+from corkserve.configuration.bundled import served_bundle
 from corkserve.dispatcher import RefusalReason, ReleaseReason
 from corkserve.observability.outcomes import ErrorLabels, RouteRings, this_second
 from corkserve.observability.registry import Kind, MmapRegistry, Series
@@ -32,7 +33,7 @@ TIME_BOUNDS_S = (0.0005, 0.001, 0.0025, *_SERVICE_BOUNDS_S[:-2])
 
 
 def identity_labels(service_name: str, runner_name: str | None) -> dict[str, str]:
-    labels = {"service_name": service_name, "service_version": "not available"}
+    labels = {"service_name": service_name, "service_version": served_bundle().version}
     return labels if runner_name is None else {**labels, "runner_name": runner_name}
 
 

@@ -32,7 +32,9 @@ def rows_for(name):
 def test_exactly_the_commands_that_exist_are_listed():
     listed = [re.match(r"`corkserve((?: [a-z-]+)+)", row[0])[1].strip() for row in OVERVIEW[1:]]
     assert sorted(listed) == sorted(COMMANDS)
-    assert {name for header, *_ in TABLES for name in names(header[0])} == set(COMMANDS)
+    assert {name for header, *_ in TABLES for name in names(header[0])} == {
+        name for name in COMMANDS if options_of(name)
+    }
 
 
 @pytest.mark.parametrize("name", COMMANDS)

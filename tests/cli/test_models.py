@@ -59,9 +59,9 @@ def test_a_bad_tag_is_an_error_without_a_traceback():
 
 @pytest.mark.parametrize(
     "command",
-    ["build -f x.yaml .", "containerize a:latest", "deploy --help", "push a", "models pull a"],
+    ["deploy --help", "push a", "models pull a"],
 )
-def test_packaging_and_cloud_commands_say_that_they_are_absent(command):
+def test_cloud_commands_say_that_they_are_absent(command):
     result = run(*command.split())
     assert result.exit_code == 1 and "is not part of corkserve" in result.output
-    assert "containerize" not in run("--help").output
+    assert "deploy" not in run("--help").output

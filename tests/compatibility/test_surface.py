@@ -27,7 +27,7 @@ def test_packaging_arguments_and_tasks_get_one_notice(caplog):
         for reply in (client.post("/long/submit"), client.get("/long/status?task_id=1")):
             assert reply.status_code == 501 and "no task queue" in reply.text
     (notice,) = (each.message for each in caplog.records if each.levelname == "WARNING")
-    assert "image of Packaged, labels of Packaged" in notice and "Packaged.job" in notice
+    assert "image" not in notice and "Packaged.job" in notice
 
 
 def test_a_service_that_is_only_a_command_is_refused():
@@ -41,7 +41,9 @@ def test_envs_of_another_shape_are_refused(envs):
         bentoml.service(envs=envs)(type("Odd", (), {}))
 
 
-@pytest.mark.parametrize("name", ["monitor", "build", "deployment.create", "fastai.load_model"])
+@pytest.mark.parametrize(
+    "name", ["monitor", "container.build", "deployment.create", "fastai.load_model"]
+)
 def test_a_feature_that_is_missing_says_so_when_used(name):
     feature = bentoml
     for part in name.split("."):

@@ -13,6 +13,7 @@ from pydantic import Field
 from corkserve import openai
 from corkserve.adapters.huggingface.checkpoint import Checkpoint
 from corkserve.adapters.huggingface.text import Detokenizer, StopFilter
+from corkserve.configuration.bundled import served_bundle
 from corkserve.configuration.environment import DTYPE_VARIABLE, DTYPES
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.api import api
@@ -46,8 +47,8 @@ class _Service(ServiceBase):
         dtype = dtype.removeprefix("torch.")
         if dtype not in DTYPES:
             raise ConfigurationError(f"The dtype of {name} is {dtype!r}. Use {', '.join(DTYPES)}.")
-        model_id = os.path.expanduser(self.model_id)
-        checkpoint = Checkpoint(model_id, self.revision, dtype, self.trust_remote_code)
+        pinned = served_bundle().hub_model(os.path.expanduser(self.model_id), self.revision)
+        checkpoint = Checkpoint(*pinned, dtype, self.trust_remote_code)
         checkpoint.check()
         return checkpoint
 

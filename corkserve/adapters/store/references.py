@@ -13,6 +13,7 @@ from corkserve.adapters.store import catalog
 from corkserve.adapters.store.frameworks.common import require
 from corkserve.adapters.store.model import Model
 from corkserve.adapters.store.tags import Tag
+from corkserve.configuration.bundled import served_bundle
 from corkserve.configuration.environment import variable
 from corkserve.exceptions import CorkserveException
 from corkserve.runners import loaded_models
@@ -66,13 +67,18 @@ class HuggingFaceModel(_Reference[str]):
     exclude: Sequence[str] | None = None
 
     def resolve(self) -> str:
+        name, revision = served_bundle().hub_model(self.model_id, self.revision)
+        path = self._download(revision) if name == self.model_id else name
+        loaded_models.add(f"{self.model_id}:{os.path.basename(path)}")  # Named after its commit.
+        return path
+
+    def _download(self, revision: str | None) -> str:
         path = require("huggingface_hub").snapshot_download(
             self.model_id,
-            revision=self.revision,
+            revision=revision,
             endpoint=self.endpoint,
             cache_dir=variable("HF_CACHE_DIR"),
             allow_patterns=self.include,
             ignore_patterns=self.exclude,
         )
-        loaded_models.add(f"{self.model_id}:{os.path.basename(path)}")  # Named after its commit.
         return os.fspath(path)  # type: ignore[no-any-return]

@@ -38,6 +38,11 @@ _TYPED_DICTS = """
 # For each of those public modules, the names that it lacks, or that mean something else in it.
 _OWN_NAMES = {
     "corkserve": {
+        **{
+            name: f"corkserve.bentos:{name}"
+            for name in ("delete", "export_bento", "get", "import_bento", "list")
+        },
+        "Bento": "corkserve.bentos:Bundle",
         "Dependency": "corkserve.framework.services.dependencies:Dependency",
         **dict.fromkeys(_TYPED_DICTS.split(), "builtins:dict"),
         "ServiceContext": "corkserve:Context",

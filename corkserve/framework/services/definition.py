@@ -48,6 +48,9 @@ class ServiceDefinition(WebParts):
             raise ConfigurationError(f"The name of {cls.__name__} must be one line of text.")
         if config.pop("service_class", None) is not None:
             raise UnsupportedFeature(f"BentoML's service_class, on {self.name}, is not supported.")
+        # For `corkserve build`.
+        self.image, self.labels = config.pop("image", None), config.pop("labels", None)
+        self.envs = envs or ()
         self._unused = [key for key in packaging.UNUSED_ARGUMENTS if config.pop(key, None)]
         self._unused += ["__command__"] * hasattr(cls, "__command__")
         self.config = config

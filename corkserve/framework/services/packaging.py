@@ -7,7 +7,7 @@ from typing import Any
 
 from corkserve.exceptions import ConfigurationError
 
-UNUSED_ARGUMENTS = ("image", "labels", "cmd")
+UNUSED_ARGUMENTS = ("cmd",)
 TASK_ACTIONS = ("submit", "status", "get", "retry", "cancel")
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from corkserve.configuration.arguments import as_variable, current_arguments
+from corkserve.configuration.bundled import BUNDLE_VARIABLE
 from corkserve.configuration.environment import (
     DTYPE_VARIABLE,
     GRPC_ADDRESS_VARIABLE,
@@ -237,7 +238,7 @@ def _plan_replica_set(
 
 def _forwarded_variables(shipped_folder: Path) -> Environment:
     """The variables of this host that workers need. Each node has its own for the rest."""
-    prefixes = ("OTEL_", DTYPE_VARIABLE)
+    prefixes = ("OTEL_", BUNDLE_VARIABLE, DTYPE_VARIABLE)
     env = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     env |= as_variable(current_arguments())
     for name in HOME_VARIABLES:

@@ -1,0 +1,130 @@
+"""Turns a project's requirements into lines that install anywhere, with corkserve among them."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from corkserve.bundles import layout, locking
+from corkserve.bundles.settings import existing, read_text
+from corkserve.configuration.build_file import PYPROJECT, read_build_file
+from corkserve.exceptions import ConfigurationError
+
+# corkserve stands in for these, and comes from the bundle and never from an index.
+_REPLACED = ("corkserve", "bentoml", "inferless")
+_EXTRAS = {"io": "images", "io-image": "images", "tracing": "otlp", "tracing-otlp": "otlp"}
+_COMMENT = re.compile(r"(^|\s)#.*")
+_HASH = re.compile(r"\s+--hash[= ]\S+")
+_OPTION = re.compile(r"(--[a-z-]+|-[a-z])[= ]*(.*)")
+_URL = re.compile(r"[\w+]+://")
+_URL_NAME = re.compile(r"(?:egg=|/)([\w-]+?)(?:\.git)?(?:@[^/#]*)?(?:\[.*\])?$")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+_PASSWORD = re.compile(r"://[^/@:\s]*:(?!\$\{)[^/@\s]+@")
+
+
+class Requirements:
+    """Gathers lines, with the files that they name read in or noted."""
+
+    def __init__(self, project: Path) -> None:
+        self.options: list[str] = []  # Such as an index, as they were written.
+        self.packages: list[str] = []
+        self.constraints: list[str] = []
+        self.files: dict[str, Path] = {}  # By their paths beside the requirements.
+        self.extras: set[str] = set()  # Of corkserve.
+        self.notices: list[str] = []
+        self._project = project
+        self._read: set[Path] = set()
+
+    def add(self, text: str, folder: Path | None = None) -> None:
+        """`folder` is that of the file that `text` is from."""
+        for line in self._lines(text):
+            if _PASSWORD.search(line):
+                self.notices.append(
+                    "A URL in the requirements holds a password, and so will the bundle and its "
+                    "image. Write ${NAME} in its place, and list NAME in envs for the build stage."
+                )
+            if option := _OPTION.fullmatch(line):
+                self._add_option(option[1], option[2], folder or self._project)
+            else:
+                self._add_package(line)
+
+    def add_file(self, path: Path) -> None:
+        if path.resolve() in self._read:
+            return
+        self._read.add(path.resolve())
+        named_by = "the requirements that name it"
+        if path.name == "uv.lock":
+            text = locking.export_uv_lock(existing(path, named_by))
+        elif path.suffix == ".toml":
+            listed = read_build_file(existing(path, named_by)).project.get("dependencies", ())
+            text = "\n".join(listed)
+        else:
+            text = read_text(path, named_by)
+        self.add(text, path.parent)
+
+    def _lines(self, text: str) -> Iterator[str]:
+        for written in text.replace("\\\n", " ").splitlines():
+            line, hashes = _HASH.subn("", _COMMENT.sub("", written))
+            if hashes:
+                self.notices.append("--hash in the requirements has no effect. Versions are kept.")
+            if line := line.strip():
+                yield line
+
+    def _add_option(self, option: str, value: str, folder: Path) -> None:
+        path = " ".join(shlex.split(value)) if value.startswith(("'", '"')) else value
+        if option in ("-r", "--requirement"):
+            self.add_file(folder / path)
+        elif option in ("-c", "--constraint"):
+            self.constraints += self._lines(read_text(folder / path, f"{option} {value}"))
+        elif option in ("-e", "--editable"):
+            self._add_package(path)
+        elif option in ("-f", "--find-links") and not _URL.match(value):
+            for file in sorted((self._project / path).glob("*")):
+                if file.name.endswith(_ARCHIVES) and not _is_replaced(file.name.partition("-")[0]):
+                    self.files[f"{layout.WHEELS}/{file.name}"] = file
+            self.options.append(f"--find-links {layout.WHEELS}")
+        elif option != "--require-hashes":
+            self.options.append(f"{option} {value}".strip())
+
+    def _add_package(self, line: str) -> None:
+        if _URL.match(line) and not line.startswith("file:"):
+            named = _URL_NAME.search(line)
+            if not (named and _is_replaced(named[1])):
+                self.packages.append(line)
+            return
+        try:
+            requirement = Requirement(line)
+        except InvalidRequirement:
+            requirement = None
+        if requirement is None or (line.endswith(_ARCHIVES) and not requirement.url):
+            self._add_path(line)
+        elif _is_replaced(requirement.name):
+            self.extras |= {_EXTRAS.get(extra, extra) for extra in requirement.extras}
+        elif (requirement.url or "").startswith("file:"):
+            self._add_path(str(requirement.url))
+        else:
+            self.packages.append(line)
+
+    def _add_path(self, written: str) -> None:
+        path = self._project / written.removeprefix("file:")
+        if path.resolve() == self._project:  # Its modules are in the bundle's source.
+            if (path / PYPROJECT).is_file():
+                self.add_file(path / PYPROJECT)
+        elif not written.endswith(_ARCHIVES):
+            raise ConfigurationError(
+                f"The requirement {written!r} is not a package, a URL or a wheel, so write it like "
+                "`numpy>=2`, or build a folder into a wheel and list that."
+            )
+        elif not _is_replaced(path.name.partition("-")[0]):
+            name = f"{layout.WHEELS}/{path.name}"
+            self.files[name] = existing(path, "the requirements that name it")
+            self.packages.append(f"./{name}")
+
+
+def _is_replaced(name: str) -> bool:
+    return canonicalize_name(name) in _REPLACED

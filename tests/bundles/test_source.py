@@ -1,0 +1,62 @@
+"""Which of a project's files go in its bundle."""
+
+import os
+
+import pytest
+
+from corkserve.bundles.source import select_source
+from corkserve.exceptions import ConfigurationError
+from tests.bundles.projects import write
+
+
+def selected(folder, names, include=("*",), exclude=()):
+    write(folder, dict.fromkeys(names, ""))
+    return sorted(select_source(folder, include, exclude).files)
+
+
+def test_patterns_are_those_of_gitignore(tmp_path):
+    names = ["a.py", "lib/b.py", "lib/b.txt", "tests/c.py", "data/d.csv", "lib/data/e.csv"]
+    found = selected(tmp_path, names, ["*.py", "./data/"], ["tests/"])
+    assert found == ["a.py", "data/d.csv", "lib/b.py"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_ignore_file_counts_from_its_own_folder(tmp_path, encoding):
+    rules = "*.csv\r\n# a comment\r\n!keep.csv\r\n/top.txt\r\n".encode(encoding)
+    write(tmp_path, {"lib/.bentoignore": rules})
+    names = ["a.csv", "top.txt", "lib/a.csv", "lib/keep.csv", "lib/top.txt", "lib/in/top.txt"]
+    found = selected(tmp_path, names, exclude=[".bentoignore"])
+    assert found == ["a.csv", "lib/in/top.txt", "lib/keep.csv", "top.txt"]
+
+
+def test_secrets_stay_out_unless_named_in_full(tmp_path):
+    secrets = [".aws/config", ".env", ".env.prod", "lib/.env", "tls/server.key"]
+    write(tmp_path, dict.fromkeys([*secrets, ".env.example", "tls/ca.pem"], ""))
+    (tmp_path / "settings").symlink_to(".env")
+    source = select_source(tmp_path, ["*", ".env*", "tls/ca.pem"], [])
+    assert sorted(source.files) == [".env.example", "tls/ca.pem"]
+    assert sorted(source.secrets) == sorted([*secrets, "settings"])
+
+
+def test_environments_history_caches_and_stores_stay_out(tmp_path, home):
+    names = ["a.py", ".git/HEAD", "env/pyvenv.cfg", "env/x.py", "__pycache__/a.pyc", "old.bundle"]
+    names += ["home/corkserve-bundles/a/1/x", "home/corkserve-models/a/1/x"]
+    os.mkfifo(tmp_path / "pipe")
+    assert selected(tmp_path, names) == ["a.py"]
+
+
+def test_links_are_followed_but_not_in_circles_and_empty_folders_stay(tmp_path):
+    write(tmp_path, {"shared/lib.py": ""})
+    (tmp_path / "project/chain/1").mkdir(parents=True)
+    (tmp_path / "project/lib").symlink_to("../shared")
+    (tmp_path / "project/again").symlink_to(".")
+    assert selected(tmp_path / "project", []) == ["chain/1/", "lib/lib.py"]
+
+
+def test_what_cannot_be_copied_is_named(tmp_path):
+    with pytest.raises(ConfigurationError, match="outside the project"):
+        select_source(tmp_path, ["../shared"], [])
+    (tmp_path / "weights").symlink_to("gone")
+    with pytest.raises(ConfigurationError, match="weights links to a file that is missing"):
+        select_source(tmp_path, ["*"], [])
+    assert selected(tmp_path, [], exclude=["weights"]) == []
