@@ -7,13 +7,17 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from corkserve.bundles.serving import resolve_target
 from corkserve.cli.options import argument_options, json_option, working_dir_option
 from corkserve.configuration.key_file import parse_key_file, read_key_file
-from corkserve.configuration.resolve import Declared, Resolved, resolve
+from corkserve.configuration.resolve import Resolved, resolve
+
+if TYPE_CHECKING:
+    from corkserve.framework.application import Application
 
 _MAX_VALUE_WIDTH = 24  # a longer value pushes only its own source to the right
 
@@ -31,23 +35,25 @@ def config(target: str | None, working_dir: Path, as_json: bool) -> None:
     """
     if target:
         target, working_dir = resolve_target(target, working_dir)
-    resolved = resolve(_declared(target, working_dir) if target else [])
+    application = _load(target, working_dir) if target else None
+    resolved = resolve(application.declared() if application else [])
+    notices = [*(application.notices if application else ()), *resolved.notices]
     if path := resolved.settings.server.api_keys_file:
         _check_key_file(path, target, working_dir)
     if as_json:
         values = {key: asdict(value) for key, value in resolved.values.items()}
-        click.echo(json.dumps({"values": values, "notices": resolved.notices}, indent=2))
+        click.echo(json.dumps({"values": values, "notices": notices}, indent=2))
         return
     _print_table(resolved)
-    for notice in resolved.notices:
+    for notice in notices:
         click.echo(f"Notice: {notice}", err=True)
 
 
-def _declared(target: str, working_dir: Path) -> list[Declared]:
+def _load(target: str, working_dir: Path) -> Application:
     from corkserve.framework.startup.targets import load_target
 
     with redirect_stdout(sys.stderr):  # what a module prints on import would corrupt the JSON
-        return load_target(target, working_dir).declared()
+        return load_target(target, working_dir)
 
 
 def _check_key_file(path: str, target: str | None, working_dir: Path) -> None:

@@ -42,9 +42,9 @@ def set_variables(scope: Mapping[str, Any]) -> None:
         operator.attrgetter(name)(importlib.import_module(module)).set(pickle.loads(data))
 
 
-def with_variables(runner: RunnerDescription, has_middleware: bool) -> RunnerDescription:
+def with_variables(runner: RunnerDescription) -> RunnerDescription:
     """`runner`, whose methods see their request's variables. A batch has no one request."""
-    if not (has_middleware and conventions().passes_context_variables):
+    if not conventions().passes_context_variables:
         return runner
     methods = {
         name: dataclasses.replace(method, bind=functools.partial(_bind, method))

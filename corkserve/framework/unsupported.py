@@ -12,10 +12,22 @@ _ADVICE = {
     "run `corkserve containerize`": ("container",),
     "import the service, or start it with corkserve.serve": ("load",),
     "move a bundle with `corkserve export` and `corkserve import`": ("pull", "push"),
-    "it needs BentoCloud": ("BentoCloudClient", "api_token", "cloud", "deployment"),
+    "it needs BentoCloud": (
+        *("ApiToken", "ApiTokenAPI", "BentoCloudClient", "api_token", "cloud", "deployment"),
+    ),
+    "name a configuration file in BENTOML_CONFIG": ("load_config", "save_config"),
+    "corkserve chooses how to send each value": ("set_serialization_strategy",),
+    "run `corkserve serve --ray`": ("ray",),
+    "serve the model repository itself, with `corkserve serve`": ("triton",),
+    "call the service with a client": ("batch",),
+    "use corkserve.serve()": ("GrpcServer", "HTTPServer", "Server", "server"),
+    "place workers with the `resources` and `workers_per_resource` settings": (
+        *("Resource", "Strategy"),
+    ),
     "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
     "mount the Gradio app with asgi_app": ("gradio",),
     "load the model with its own library, in __init__": (
+        *("detectron", "diffusers_simple", "easyocr", "flax", "unsloth"),
         *("catboost", "diffusers", "fastai", "keras", "lightgbm", "mlflow"),
         *("pytorch_lightning", "tensorflow", "transformers", "xgboost"),
     ),

@@ -124,7 +124,7 @@ class Service(WebParts):
             shown_name=self.name,
         )
         return Application(
-            with_mounts(with_variables(entry, bool(self._middleware)), self._mounts),
+            with_mounts(with_variables(entry) if self._middleware else entry, self._mounts),
             [route for _, route in described],
             mounts=self._mounts,
             middleware=self._middleware,

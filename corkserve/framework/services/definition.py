@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_BENTOML_MEMBERS = ("_bentoml_sdk.method", "_bentoml_sdk.service.dependency")  # Their modules.
+
 
 class ServiceDefinition(WebParts):
     """What `@service` records about a class. It is the class's `__corkserve__` attribute."""
@@ -42,24 +44,42 @@ class ServiceDefinition(WebParts):
         **config: Any,
     ) -> None:
         super().__init__()
-        self.inner = cls
+        self._decorated = cls
+        self._has_own_inner = "inner" in vars(cls)
         self.name = cls.__name__ if name is None else name
         if not (isinstance(self.name, str) and self.name.isprintable() and self.name.strip()):
             raise ConfigurationError(f"The name of {cls.__name__} must be one line of text.")
         if config.pop("service_class", None) is not None:
             raise UnsupportedFeature(f"BentoML's service_class, on {self.name}, is not supported.")
         # For `corkserve build`.
-        self.image, self.labels = config.pop("image", None), config.pop("labels", None)
+        self.image, self.labels = config.pop("image", None), config.pop("labels", None) or {}
         self.envs = envs or ()
         self._unused = [key for key in packaging.UNUSED_ARGUMENTS if config.pop(key, None)]
         self._unused += ["__command__"] * hasattr(cls, "__command__")
         self.config = config
-        self._description = description or (cls.__doc__ and inspect.cleandoc(cls.__doc__))
-        self._prefix = clean_prefix(path_prefix or "")
+        self.description = description or (cls.__doc__ and inspect.cleandoc(cls.__doc__))
+        self.path_prefix = clean_prefix(path_prefix or "")
         self._variables = packaging.read_envs(self.name, envs or ())
         self._check_constructor()
         for mount in getattr(cls, PENDING_MOUNTS, ()):
             self.mount_asgi_app(*mount)
+
+    @property
+    def inner(self) -> type:
+        """The class that workers build. `Service.inner = Subclass` replaces it."""
+        assigned = None if self._has_own_inner else vars(self._decorated).get("inner")
+        return assigned if isinstance(assigned, type) else self._decorated
+
+    @property
+    def context(self) -> Any:
+        """That of the request that is being served."""
+        from corkserve.framework.context import Context
+
+        return Context()
+
+    def all_services(self) -> dict[str, type]:
+        """This service, and all that it depends on in its own server, by name."""
+        return {each.name: each._decorated for each in (self, *self._with_dependencies())}
 
     @property
     def apis(self) -> dict[str, ApiMethod]:
@@ -70,7 +90,7 @@ class ServiceDefinition(WebParts):
         return self._members(Dependency)
 
     def mount_asgi_app(self, app: Any, path: str = "/", name: str | None = None) -> None:
-        super().mount_asgi_app(app, f"{self._prefix}/{path}", name)
+        super().mount_asgi_app(app, f"{self.path_prefix}/{path}", name)
 
     def to_asgi(self, is_main: bool = True) -> ASGIApp:
         """The whole server as an app for a test client, whose lifespan starts the services.
@@ -85,7 +105,7 @@ class ServiceDefinition(WebParts):
         entry = self.runner()
         routes = [
             Route(
-                self._prefix + method.route,
+                self.path_prefix + method.route,
                 name,
                 functools.partial(_make_codec, method),
                 inspect.getdoc(method.function),
@@ -102,12 +122,16 @@ class ServiceDefinition(WebParts):
         return Application(
             entry,
             routes,
-            self._description,
-            [*notices, *(n for each in services for m in each.apis.values() for n in m.notices())],
+            self.description,
+            [
+                *notices,
+                *(n for each in services for n in each._foreign_members()),
+                *(n for each in services for m in each.apis.values() for n in m.notices()),
+            ],
             mounts=self._mounts,
             middleware=self._middleware,
             variables={each.name: each._variables for each in services},
-            path_prefix=self._prefix,
+            path_prefix=self.path_prefix,
             **self._openai_parts(routes),
             unsupported_paths={
                 f"{route.path}/{action}": packaging.no_task_queue(route.path)
@@ -145,7 +169,7 @@ class ServiceDefinition(WebParts):
         from corkserve.framework.openai.routes import marked_routes, model_names
 
         models = model_names(self.inner, self.name)
-        found = marked_routes(marked, routes, models, self._prefix)
+        found = marked_routes(marked, routes, models, self.path_prefix)
         return {"openai_routes": found, "openai_models": models}
 
     def _describe(self, dependencies: list[RunnerDescription]) -> RunnerDescription:
@@ -159,7 +183,7 @@ class ServiceDefinition(WebParts):
             self.inner,
             {
                 name: m.describe(
-                    self._prefix + m.route, calls_of(self.inner, name, self.dependencies)
+                    self.path_prefix + m.route, calls_of(self.inner, name, self.dependencies)
                 )
                 for name, m in self.apis.items()
             },
@@ -169,6 +193,10 @@ class ServiceDefinition(WebParts):
             on_startup=[*map(operator.methodcaller, hook_names(self.inner, "startup"))],
             on_shutdown=[*map(operator.methodcaller, hook_names(self.inner, "shutdown"))],
         )
+        if self._middleware:
+            from corkserve.framework.context_variables import with_variables
+
+            runner = with_variables(runner)
         if self._mounts:
             from corkserve.framework.mounts import with_mounts
 
@@ -205,6 +233,17 @@ class ServiceDefinition(WebParts):
                     "@api on top, and not on a static or class method."
                 )
         return {name: member for name, member in members.items() if isinstance(member, kind)}
+
+    def _foreign_members(self) -> Iterator[str]:
+        """A notice for each member that the real BentoML made, in source for corkserve."""
+        for name, member in members_of(self.inner).items():
+            marks = vars(member) if inspect.isfunction(member) else ()
+            is_hook = any(mark.startswith("__bentoml_") for mark in marks)
+            if is_hook or type(member).__module__ in _BENTOML_MEMBERS:
+                yield (
+                    f"{self.name}.{name} is made by the real BentoML, and has no effect in a "
+                    "service of corkserve. Take its decorator, or depends, from corkserve."
+                )
 
     def _check_constructor(self) -> None:
         try:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 _CLASS_ATTRIBUTES = (
     *("inner", "name", "config", "apis", "dependencies", "to_asgi"),
     *("mount_asgi_app", "mount_wsgi_app", "add_asgi_middleware"),
+    *("all_services", "context", "description", "envs", "image", "labels", "path_prefix"),
 )
 
 
@@ -54,6 +55,8 @@ def service(cls: type[T] | None = None, /, **options: Any) -> Any:
         if not any(name in vars(base) for base in cls.__mro__):  # The user's own names come first.
             kind = _ClassOnlyAttribute if name in _CLASS_ATTRIBUTES else _MethodsAttribute
             setattr(cls, name, kind(name))
+    if not hasattr(cls, "bento_service"):
+        cls.bento_service = _OwnClass()  # type: ignore[attr-defined]
     return cls
 
 
@@ -67,6 +70,13 @@ class _ClassOnlyAttribute:
         if instance is not None:
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
         return getattr(owner.__corkserve__, self._name)
+
+
+class _OwnClass:
+    """BentoML's way from an instance to its service, which here is its class."""
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        return self if instance is None else owner
 
 
 class _MethodsAttribute:

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 def serve_http(target: Target, deployment: bytes, index: int, control: Control) -> None:
     from corkserve.framework.server.main import run_api_server
-    from corkserve.framework.startup.targets import load_target
+    from corkserve.framework.startup.targets import import_target
 
-    application = load_target(*target)
+    application = import_target(*target)
     run_api_server(application, index, pickle.loads(deployment), control)
 
 

@@ -1,0 +1,196 @@
+"""When `import bentoml` gives corkserve, and when it does not."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from benchmarks.peers import python_of
+from corkserve.framework.alias.source import written_for
+from tests.support.serving import ROOT, serve_source
+
+THEIRS = "import bentoml\n@bentoml.service\nclass S: ...\n"
+OURS = "import corkserve\n@corkserve.service\nclass S: ...\n"
+# Stands for an installed BentoML, where only the choice between the two is tested.
+INSTALLED = {"installed/bentoml/__init__.py": "service = None\nIS_REAL = True"}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text), "utf-8")
+
+
+def python(folder, *arguments):
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(folder / "installed")])}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "library"),
+    [
+        ({"service.py": THEIRS}, "bentoml"),
+        ({"service.py": "\ufeff" + THEIRS.replace("\n", "\r\n")}, "bentoml"),
+        ({"service.py": "from bentoml import service as make\nS = make(object)"}, "bentoml"),
+        ({"service.py": "import bentoml.legacy as old\nsvc = old.Service('s')"}, "bentoml"),
+        ({"service.py": "from corkserve import Batched\n" + THEIRS}, "bentoml"),
+        ({"service.py": "import a.b", "a/b.py": "from .c import S", "a/c.py": THEIRS}, "bentoml"),
+        ({"service.py": "import bentoml\n" + OURS}, "corkserve"),
+        ({"service.py": "import corkserve as bentoml\nS = bentoml.service(object)"}, "corkserve"),
+        ({"service.py": "import a, b", "a.py": "import bentoml", "b.py": OURS}, "corkserve"),
+        ({"service.py": "import bentoml\nfrom corkserve.huggingface import Embedder"}, "corkserve"),
+        ({"service.py": "# import corkserve\n" + THEIRS, "unused.py": OURS}, "bentoml"),
+        ({"service.py": "import service, broken", "broken.py": "def"}, None),
+    ],
+)
+def test_the_library_is_told_from_the_source(tmp_path, files, library):
+    write(tmp_path, files)
+    assert written_for(tmp_path, "service") == library
+
+
+def test_the_alias_beats_an_installed_bentoml_and_commands_say_so(tmp_path):
+    helper = """
+        import bentoml
+        @bentoml.service(workers=3)
+        class S:
+            @bentoml.api
+            def read(self) -> Missing:
+                return bentoml.easyocr.load_model("a"), bentoml.nothing
+    """
+    future = "from __future__ import annotations"
+    helper = future + textwrap.dedent(helper)
+    write(tmp_path, {**INSTALLED, "service.py": "from helper import S", "helper.py": helper})
+    for command in (["config", "."], ["kubernetes", ".", "--image", "app:1"]):
+        done = python(tmp_path, "-m", "corkserve", *command)
+        assert done.returncode == 0, done.stderr
+        assert done.stderr.count("written for BentoML") == 1 and "written for" not in done.stdout
+        assert "helper.py:7 uses bentoml.easyocr.load_model, which is not supp" in done.stderr
+        assert "uses bentoml.nothing, which is not supported" in done.stderr
+        assert "The return hint of S.read" in done.stderr
+
+
+@pytest.mark.parametrize("place", ["library.py", "installed/library.py"])
+def test_source_for_corkserve_keeps_the_real_bentoml_and_its_own_errors(tmp_path, place):
+    source = "import bentoml\nassert bentoml.IS_REAL\n" + OURS.replace("service", "service(x=1)")
+    write(tmp_path, {**INSTALLED, "service.py": "from library import S", place: source})
+    done = python(tmp_path, "-m", "corkserve", "config", ".")
+    assert "unknown key x" in done.stderr and "written for BentoML" not in done.stderr
+
+
+def test_one_call_gives_a_script_every_public_name(tmp_path):
+    script = """
+        import importlib, corkserve
+        corkserve.alias_bentoml()
+        corkserve.alias_bentoml()
+        import bentoml
+        for name in corkserve.__all__:
+            ours = getattr(corkserve, name)
+            if getattr(ours, "__name__", "") != f"corkserve.{name}":
+                assert getattr(bentoml, name) is ours, name
+            else:
+                theirs = importlib.import_module(f"bentoml.{name}")
+                assert theirs is getattr(bentoml, name), name
+                for each in vars(ours).get("__all__", ()):
+                    assert getattr(theirs, each) is getattr(ours, each), each
+                assert ours.__spec__.name == ours.__name__
+        from corkserve.framework.alias.names import MODULES
+        list(map(importlib.import_module, MODULES))
+        from _bentoml_sdk import Dependency, Service, service
+        from bentoml.cloud import BentoCloudClient
+        from bentoml.exceptions import UnservableException
+        assert service is corkserve.service and Service[int] and Dependency[int]
+        import bentoml._internal.cloud
+    """
+    write(tmp_path, {**INSTALLED, "train.py": script})
+    last = python(tmp_path, "train.py").stderr.splitlines()[-1]
+    assert "BentoML's module bentoml._internal.cloud is not supported" in last
+
+
+def test_the_call_is_refused_once_the_real_one_is_imported(tmp_path):
+    write(tmp_path, INSTALLED)
+    done = python(tmp_path, "-c", "import bentoml, corkserve; corkserve.alias_bentoml()")
+    assert "BentoML is imported already" in done.stderr
+
+
+@pytest.mark.full
+def test_every_public_name_of_bentoml_works_or_says_that_it_does_not(tmp_path):
+    ask = "import bentoml as b, bentoml.legacy; print(*b.__all__, *b.legacy.__all__)"
+    names = subprocess.check_output([python_of("bentoml"), "-c", ask], text=True).split()
+    check = "import corkserve; corkserve.alias_bentoml(); import bentoml, sys\n"
+    check += "print([name for name in sys.argv[1:] if not hasattr(bentoml, name)])"
+    assert len(names) > 70 and python(tmp_path, "-c", check, *names).stdout == "[]\n"
+
+
+BESIDE_BENTOML = """
+    import os, site
+    site.addsitedir(os.environ["BENTOML_PACKAGES"])  # Behind this environment's own.
+
+    from pathlib import Path
+    from typing import Annotated
+
+    import bentoml
+    import corkserve
+    import numpy as np
+    import pydantic
+    from bentoml.exceptions import BentoMLException, InvalidArgument, NotFound
+    from bentoml.validators import ContentType, DType, Shape
+
+    assert bentoml.service is not corkserve.service
+
+    def check(x):
+        if x < 0:
+            raise NotFound("Not here.")
+        return x
+
+    class Rows(bentoml.IODescriptor):
+        rows: Annotated[np.ndarray, Shape((-1, 2))]
+
+    @corkserve.service
+    class Mixed:
+        @corkserve.api
+        def tensor(self, x: Annotated[np.ndarray, Shape((-1, 2)), DType("int8")]) -> str:
+            return f"{x.shape} {x.dtype}"
+
+        @corkserve.api
+        def record(self, x: Rows) -> str:
+            return str(x.rows.shape)
+
+        @corkserve.api
+        def upload(self, f: Annotated[Path, ContentType("image/*")], ctx: bentoml.Context) -> str:
+            return ctx.request.method
+
+        @corkserve.api(batchable=True)
+        def fail(self, xs: list[Annotated[int, pydantic.AfterValidator(check)]]) -> list[int]:
+            raise InvalidArgument("No.") if xs[0] else BentoMLException("A secret.")
+
+        @bentoml.api
+        def forgotten(self) -> None: ...
+"""
+
+
+@pytest.mark.full
+def test_the_real_bentomls_validators_and_exceptions_are_honoured(tmp_path):
+    ask = [python_of("bentoml"), "-c", "import site; print(site.getsitepackages()[0], end='')"]
+    env = {"BENTOML_PACKAGES": subprocess.check_output(ask, text=True)}
+    env |= {"BENTOML_DO_NOT_TRACK": "True", "BENTOML_HOME": str(tmp_path / "home")}
+    with serve_source(BESIDE_BENTOML, tmp_path, env=env) as server:
+
+        def answer(path, body=None, **options):
+            reply = server.post(path, body, **options)
+            return reply.status_code, reply.text
+
+        assert answer("/tensor", {"x": [1, 2, 3, 4]}) == (200, "(2, 2) int8")
+        assert answer("/tensor", {"x": [1, 2, 3]})[0] == 400
+        assert answer("/record", {"x": {"rows": [1, 2]}}) == (200, "(1, 2)")
+        assert answer("/upload", files={"f": ("a.png", b"a", "image/png")}) == (200, "POST")
+        assert answer("/upload", files={"f": ("a.txt", b"a", "text/plain")})[0] == 400
+        assert answer("/fail", {"xs": [1]}) == (400, '[{"error":"No."}]')
+        assert answer("/fail", {"xs": [-1]}) == (404, '[{"error":"Not here."}]')
+        status, text = answer("/fail", {"xs": [0]})
+        assert status == 500 and "secret" not in text
+        server.wait_for_log("A secret")
+        assert "InvalidArgument: No." not in server.log
+        assert "Mixed.forgotten is made by the real BentoML" in server.log
