@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.support.browser import chromium
+from tests.support.browser import chromium, look_like, unreadable
 from tests.support.loading import SEQUENCES, SOURCE, callers
 from tests.support.serving import serve_source, wait_until
 
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.full
 
 def test_the_page_draws_a_loaded_server_and_says_when_it_is_gone(tmp_path):
     picture = os.environ.get("STATUS_SCREENSHOT")
-    source = SOURCE.replace("max_batch_size=32", "max_batch_size=16")
+    source = SOURCE.replace("32, max_latency_ms=200", "16, max_latency_ms=800")
+    source = source.replace("0.016 + 0.0008", "0.080 + 0.002")  # So that the callers keep up.
     with chromium() as browser:
 
         def count(selector):
@@ -29,17 +30,19 @@ def test_the_page_draws_a_loaded_server_and_says_when_it_is_gone(tmp_path):
 
         with serve_source(source, tmp_path) as server, contextlib.ExitStack() as load:
             browser.get(f"{server.url}/status")
-            wait_until(lambda: "No recent calls" in text())
-            assert "no findings" in text() and "Embedder.embed" in text()
+            wait_until(lambda: "No requests in the last" in text())
+            assert "healthy · no findings" in text() and "Embedder.embed" in text()
             for more in (1, 2, 2, 3, 2, 3, 3, 8, 8):
                 load.enter_context(callers(server, more))
                 time.sleep(3.5 if picture and more == 8 else 0.6)
-            load.enter_context(callers(server, 12))
+            load.enter_context(callers(server, 24))
             wait_until(lambda: count(".dot") > 50 and count(".bar") > 1 and count(".fitted"))
-            assert count("svg") == 4 and "NaN" not in browser.page_source.split("<script>")[0]
+            assert count("svg") == 5 and "NaN" not in browser.page_source.split("<script>")[0]
             wait_until(lambda: "batching.max_batch_size=32" in text())
             if picture:
-                browser.save_screenshot(picture)
+                height = browser.execute_script("return document.body.scrollHeight")
+                with look_like(browser, 1280, "light", height):
+                    browser.save_screenshot(picture)
             requested = "return performance.getEntriesByType('resource').map(each => each.name)"
             assert set(browser.execute_script(requested)) == {f"{server.url}/corkserve/status.json"}
             assert browser.get_log("browser") == []
@@ -50,19 +53,63 @@ def test_a_sequence_shows_its_slots_and_items_and_its_step_has_no_target(tmp_pat
     with serve_source(SEQUENCES, tmp_path) as server, chromium() as browser:
 
         def cards():
-            script = "return [...document.querySelectorAll('section')].map(s => s.textContent)"
+            script = "return [...document.querySelectorAll('#methods > *')].map(s => s.textContent)"
             return browser.execute_script(script)
 
         browser.get(f"{server.url}/status")
         wait_until(cards)
         with callers(server, 20, "/speak"):
             wait_until(lambda: "batching.max_sequences=16" in browser.page_source)
-            wait_until(lambda: "Slots in use8of 8" in cards()[0])
+            wait_until(lambda: "Slots in use8 of 8" in cards()[0])
             sequence, step = cards()
         for text in ("first item within 500 ms", "First item p99", "Between items", "Duration"):
             assert text in sequence
         assert "privatestep" in step and "target" not in step and "batchable" not in sequence
         assert "NaN" not in browser.page_source.split("<script>")[0]
+        assert browser.get_log("browser") == []
+
+
+FLAKY = """
+import corkserve
+
+class AnExceptionWithANameThatIsLongerThanMostAre(Exception): ...
+
+@corkserve.service(logging={"access": {"enabled": False}})
+class ServiceWithQuiteALongName:
+    @corkserve.api(batchable=True)
+    def classify_documents_by_topic(self, rows: list[int]) -> list[int]:
+        if rows[0] % 5:
+            raise AnExceptionWithANameThatIsLongerThanMostAre("confidential")
+        return rows
+"""
+
+
+def test_errors_come_first_idle_time_is_a_gap_and_it_all_fits_a_phone(tmp_path):
+    with serve_source(FLAKY, tmp_path) as server, chromium() as browser:
+
+        def texts(selector):
+            script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+            return browser.execute_script(script, selector)
+
+        for _ in range(2):
+            for row in range(50):
+                server.post("/classify_documents_by_topic", {"rows": [row]})
+            last = server.get("/status.json").json()["at"]
+            wait_until(lambda last=last: server.get("/status.json").json()["at"] > last + 2)
+        for scheme in ("light", "dark"):
+            with look_like(browser, 375, scheme):
+                browser.get(f"{server.url}/status")
+                wait_until(lambda: "ready" in texts("#health td") and texts("dl"))
+                assert unreadable(browser) == []
+        assert texts("#state.bad")[0].startswith("failing")
+        assert texts("main h3, main h2")[0].startswith("80% of requests fail")
+        assert "80 AnExceptionWithANameThatIsLongerThanMostAre (500)" in texts("#health span")
+        assert "confidential" not in browser.page_source
+        requests, failed = texts("dl div")[:2]
+        assert requests.startswith("Requests100 ") and failed == "Failed80 80%"
+        assert len(texts("[aria-label='Latency, ms'] :is(.line, .point).cool")) >= 2
+        requests, latency, queue = (text for text in texts("svg") if "now" in text)
+        assert len({text[text.index("now") :] for text in (requests, latency, queue)}) == 1
         assert browser.get_log("browser") == []
 
 
@@ -73,6 +120,10 @@ def test_names_stay_text(tmp_path):
         snapshot["service"] = snapshot["methods"][0]["runner"] = markup
         fields = dict.fromkeys(["severity", "method", "title", "evidence", "fix"], markup)
         snapshot["findings"] = [{**fields, "settings": {markup: markup}}]
+        error = {"type": markup, "status": 500, "count": 1}
+        counts = dict.fromkeys(["requests", "failed", "refused", "invalid", "left"], 1)
+        snapshot["outcomes"] = [{"name": markup, "errors": [error], **counts}]
+        snapshot["workers"][0] |= {"runner": markup, "host": markup, "models": [markup]}
         script = "show(arguments[0]); return [document.images.length, document.body.innerText]"
         images, text = browser.execute_script(script, snapshot)
-        assert images == 0 and text.count(markup) == 8
+        assert images == 0 and text.count(markup) == 13

@@ -1,12 +1,11 @@
 """The page at /: each method's types, a curl line and a form that calls it.
 
-The page is one file that loads nothing. Everything a user wrote passes through `escape`, and the
-script handles it only as text.
+The page is one file that loads nothing. Everything a user wrote passes through `escape` or
+`to_html`, and the script handles it only as text.
 """
 
 from __future__ import annotations
 
-import inspect
 import json
 import shlex
 from collections.abc import Sequence
@@ -15,12 +14,18 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
-from corkserve.framework.apidocs.documents import RouteDoc
+from corkserve.framework.apidocs.documents import ERRORS, RouteDoc
 from corkserve.framework.apidocs.examples import example, is_file, is_too_large_to_show, type_name
 from corkserve.framework.codecs.schemas import Schema
 
 _BASE_URL = '<span class="base">http://localhost:3000/</span>'  # The script puts in the real one.
 _LINKS = ("docs.json", "schema.json", "metrics", "readyz")
+_MORE_ERRORS = {  # Those that OpenAPI has under 4XX.
+    "401": "The server needs a token or an API key, and the request has none that is valid.",
+    "413": "The body is too large, or has too many rows.",
+    "415": "The method does not take that Content-Type.",
+    "429": "Too many requests are in progress. Try again shortly.",
+}
 
 
 def api_page(name: str, description: str | None, routes: Sequence[RouteDoc]) -> str:
@@ -41,12 +46,13 @@ def api_page(name: str, description: str | None, routes: Sequence[RouteDoc]) -> 
 <body>
 <nav>
 <h2>Methods</h2>{methods}
-<h2>Server</h2>{links}
+<h2>Server</h2><a href="./corkserve/status">Status</a><a href="#errors">Errors</a>{links}
 <label><h2>Bearer token</h2><input id="token" type="password" placeholder="if required"></label>
 </nav>
 <main>
 <header><h1>{escape(name)}</h1>{_prose(description)}</header>
 {"".join(_section(index, route) for index, route in enumerate(routes))}
+{_errors()}
 <footer>Served by corkserve</footer>
 </main>
 <script>{(assets / "page.js").read_text("utf-8")}</script>
@@ -56,14 +62,34 @@ def api_page(name: str, description: str | None, routes: Sequence[RouteDoc]) -> 
 
 
 def _prose(text: str | None) -> str:
-    paragraphs = inspect.cleandoc(text).split("\n\n") if text else []
-    return "".join(f'<p class="doc">{escape(paragraph)}</p>' for paragraph in paragraphs)
+    from corkserve.framework.apidocs.markdown import to_html  # The documents need no parser.
+
+    return f'<div class="doc">{to_html(text)}</div>' if text else ""
+
+
+def _errors() -> str:
+    rows = "".join(
+        f'<tr id="error-{status}"><th>{status}</th><td>{text}</td></tr>'
+        for status, text in sorted((ERRORS | _MORE_ERRORS).items())
+    )
+    return f"""<section id="errors">
+<h2>Errors</h2>
+<p class="doc">An error's body is JSON with its message. A stream that fails after its first item
+ends early. <a href="./corkserve/status">The status page</a> counts the errors.</p>
+<table>{rows}</table>
+</section>"""
 
 
 def _section(index: int, route: RouteDoc) -> str:
     takes, returns = route.codec.input_schema(), route.codec.output_schema()
     tags = ["batched"] * route.batchable + ["stream"] * bool(returns.get("is_stream"))
     mode, controls, curl_options = _request(takes)
+    accept = "*/*"
+    if returns.get("is_stream"):
+        curl_options = f" --no-buffer{curl_options}"
+        if returns.get("type") not in (None, "string", "file"):  # Or they would run together.
+            accept = "application/x-ndjson"
+            curl_options += _options(f"-H 'Accept: {accept}'")
     path = quote(route.route.lstrip("/"))
     return f"""
 <section id="method-{index}">
@@ -77,9 +103,11 @@ def _section(index: int, route: RouteDoc) -> str:
 <h3>From a shell</h3>
 <pre class="curl">curl {_BASE_URL}{escape(path + curl_options)}</pre>
 </div>
-<form action="./{escape(path)}" data-mode="{mode}">
+<form action="./{escape(path)}" data-mode="{mode}" data-accept="{accept}">
 <h3>Try it</h3>{controls}
-<p class="send"><button>Send</button> <span class="status" role="status"></span></p>
+<p class="send"><button>Send</button> <button type="button" class="stop" hidden>Stop</button>
+<span class="status" role="status"></span></p>
+<p class="meaning note"></p>
 <pre class="reply" hidden></pre>
 </form>
 </div>
@@ -97,7 +125,7 @@ def _parameters(schema: Schema) -> str:
         rows.append(
             f'<tr><th>{escape(name)}</th><td><code class="type">{escape(type_name(field))}</code> '
             f'<span class="note">{escape(note)}</span>'
-            f'<div class="note">{escape(str(field.get("description", "")))}</div></td></tr>'
+            f"{_prose(str(field.get('description', '')))}</td></tr>"
         )
     return f"<table>{''.join(rows)}</table>" if rows else '<span class="note">Nothing</span>'
 
