@@ -24,7 +24,7 @@ test: $(READY)
 
 # Also the suites that need Ray, Kubernetes, a peer, a browser or minutes of time.
 test-full: test
-	$(BIN)/pip install -q -e ".[ray]" jax "pyright[nodejs]"
+	$(BIN)/pip install -q -e ".[ray]" jax "pyright[nodejs]" catboost keras mlflow-skinny
 	$(BIN)/pytest -q -m full
 
 # Compiles the tests and their imports once, and not in each worker. The run reports any error.

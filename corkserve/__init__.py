@@ -13,13 +13,17 @@ if TYPE_CHECKING:
     from pydantic import Field as Field
 
     from corkserve import bentos as bentos
+    from corkserve import catboost as catboost
     from corkserve import client as client
     from corkserve import exceptions as exceptions
     from corkserve import huggingface as huggingface
     from corkserve import images as images
     from corkserve import io as io
+    from corkserve import keras as keras
     from corkserve import legacy as legacy
+    from corkserve import lightgbm as lightgbm
     from corkserve import metrics as metrics
+    from corkserve import mlflow as mlflow
     from corkserve import models as models
     from corkserve import onnx as onnx
     from corkserve import openai as openai
@@ -27,7 +31,9 @@ if TYPE_CHECKING:
     from corkserve import pytorch as pytorch
     from corkserve import sklearn as sklearn
     from corkserve import torchscript as torchscript
+    from corkserve import transformers as transformers
     from corkserve import validators as validators
+    from corkserve import xgboost as xgboost
     from corkserve.bentos import build as build
     from corkserve.cli.from_python import serve as serve
     from corkserve.configuration.arguments import use_arguments as use_arguments
@@ -78,6 +84,7 @@ _EXPORTS = {
         ),
         *("exceptions", "images", "io", "legacy", "metrics", "models", "openai", "validators"),
         *("huggingface", "onnx", "picklable_model", "pytorch", "sklearn", "torchscript"),
+        *("catboost", "keras", "lightgbm", "mlflow", "transformers", "xgboost"),
     ),
     "corkserve.bentos": ("build",),
     "corkserve.cli.from_python": ("serve",),

@@ -6,6 +6,7 @@ from corkserve.adapters.store.manifest import ModelContext, ModelSignature
 from corkserve.adapters.store.model import Model
 from corkserve.adapters.store.references import BentoModel, HuggingFaceModel
 from corkserve.adapters.store.tags import Tag
+from corkserve.adapters.store.transfer import export_model, import_model
 from corkserve.framework.unsupported import Unsupported as _Unsupported
 
 __all__ = [
@@ -18,13 +19,15 @@ __all__ = [
     "Tag",
     "create",
     "delete",
+    "export_model",
     "get",
+    "import_model",
     "list",
 ]
 
 ModelOptions = dict  # What `create` takes as `options`.
 
-export_model, import_model, pull, push = (
-    _Unsupported(f"models.{name}", "a saved model is a plain folder, so copy that")
-    for name in ("export_model", "import_model", "pull", "push")
+pull, push = (
+    _Unsupported(f"models.{name}", "it needs BentoCloud. Use export_model and import_model")
+    for name in ("pull", "push")
 )

@@ -12,11 +12,11 @@ EXPORTS = {
         AsyncHTTPClient AsyncServiceClient BatchContainer BatchPolicy Batched Context Cookie
         CorkDispatcher END_OF_STREAM Field IODescriptor Lengths Model Runnable Runner Service
         ServiceBase SyncHTTPClient SyncServiceClient Tag alias_bentoml api asgi_app bentos build
-        call_options
-        client depends exceptions get_current_service huggingface images importing io legacy
-        metrics models mount_asgi_app on_deployment on_shutdown on_startup onnx openai
-        picklable_model pytorch register_container runner_service sequence_slot serve
-        server_context service sklearn task torchscript use_arguments validators""",
+        call_options catboost client depends exceptions get_current_service huggingface images
+        importing io keras legacy lightgbm metrics mlflow models mount_asgi_app on_deployment
+        on_shutdown on_startup onnx openai picklable_model pytorch register_container
+        runner_service sequence_slot serve server_context service sklearn task torchscript
+        transformers use_arguments validators xgboost""",
     "corkserve.bentos": "Bundle build build_bentofile delete export_bento get import_bento list",
     "corkserve.client": "AsyncClient AsyncHTTPClient Client HTTPClient SyncClient SyncHTTPClient",
     "corkserve.dispatcher": """
@@ -34,15 +34,20 @@ EXPORTS = {
         Text""",
     "corkserve.legacy": "Runnable Runner Service runner_service",
     "corkserve.models": """
-        BentoModel HuggingFaceModel Model ModelContext ModelOptions ModelSignature Tag create delete
-        get list""",
+        BentoModel HuggingFaceModel Model ModelContext ModelOptions ModelSignature Tag create
+        delete export_model get import_model list""",
     "corkserve.openai": "Finish chat completions embeddings rerank",
     "corkserve.validators": """
         ContentType DType DataframeSchema FileSchema PILImageEncoder Shape TensorSchema""",
     **{
         f"corkserve.{library}": "get load_model save_model"
-        for library in ("onnx", "picklable_model", "pytorch", "sklearn", "torchscript")
+        for library in (
+            *("catboost", "keras", "lightgbm", "onnx", "picklable_model", "pytorch", "sklearn"),
+            *("torchscript", "xgboost"),
+        )
     },
+    "corkserve.mlflow": "get import_model load_model",
+    "corkserve.transformers": "get import_model load_model save_model",
 }
 
 

@@ -1,4 +1,4 @@
-"""`corkserve models`: look into the model store, and delete from it."""
+"""`corkserve models`: look into the model store, delete from it, and move models between stores."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import click
 import yaml
 
-from corkserve.adapters.store import catalog, folders
+from corkserve.adapters.store import catalog, folders, transfer
 from corkserve.adapters.store.manifest import MANIFEST
 from corkserve.adapters.store.model import Model
 from corkserve.cli.options import refusal
@@ -18,11 +18,11 @@ from corkserve.cli.options import refusal
 
 @click.group()
 def models() -> None:
-    """List, show and delete saved models."""
+    """List, show, delete, export and import saved models."""
 
 
-for _name in ("export", "import", "pull", "push"):
-    models.add_command(refusal(_name, "A saved model is a plain folder: copy it between stores."))
+for _name in ("pull", "push"):
+    models.add_command(refusal(_name, "Use `corkserve models export` and `import`."))
 
 
 def _output_option(*formats: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -69,6 +69,22 @@ def delete(tags: tuple[str, ...], yes: bool) -> None:
     for tag in exact:
         catalog.delete(tag)
         click.echo(f"Deleted {tag}")
+
+
+@models.command()
+@click.argument("tag")
+@click.argument("path", default=".")
+def export(tag: str, path: str) -> None:
+    """Write a model to an archive at PATH, or in PATH if that is a folder."""
+    exact = catalog.get(tag).tag
+    click.echo(f"Exported {exact} to {transfer.export_model(exact, path)}")
+
+
+@models.command("import")
+@click.argument("path")
+def import_model(path: str) -> None:
+    """Add the model in an archive that corkserve or BentoML exported."""
+    click.echo(f"Imported {transfer.import_model(path).tag}")
 
 
 def _summary(model: Model) -> dict[str, Any]:

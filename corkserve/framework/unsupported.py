@@ -27,9 +27,8 @@ _ADVICE = {
     "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
     "mount the Gradio app with asgi_app": ("gradio",),
     "load the model with its own library, in __init__": (
-        *("detectron", "diffusers_simple", "easyocr", "flax", "unsloth"),
-        *("catboost", "diffusers", "fastai", "keras", "lightgbm", "mlflow"),
-        *("pytorch_lightning", "tensorflow", "transformers", "xgboost"),
+        *("detectron", "diffusers", "diffusers_simple", "easyocr", "fastai", "flax"),
+        *("pytorch_lightning", "tensorflow", "unsloth"),
     ),
 }
 

@@ -52,6 +52,16 @@ def test_delete_asks_first_and_a_wrong_tag_deletes_nothing():
     assert "There are no models" in run("models", "list").output
 
 
+def test_a_model_is_exported_to_this_folder_and_imported_in_another_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("models", "export", "a").output == f"Exported a:2 to {tmp_path}/a-2.bentomodel\n"
+    monkeypatch.setenv("CORKSERVE_HOME", str(tmp_path / "other"))
+    assert run("models", "import", "a-2.bentomodel").output == "Imported a:2\n"
+    assert picklable_model.load_model("a") == bytes(2048)
+    result = run("models", "import", "a-3.bentomodel")
+    assert result.exit_code == 1 and result.output.startswith("Error: There is no file")
+
+
 def test_a_bad_tag_is_an_error_without_a_traceback():
     result = run("models", "get", "../a")
     assert result.exit_code == 1 and result.output.startswith("Error: '../a' cannot be")

@@ -113,8 +113,8 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_data(data.tolist() if hasattr(data, "tolist") else data)
 
 
-def read_manifest(folder: Path) -> ModelInfo:
-    """The tag comes from the folders' names, so that it always leads back to `folder`."""
+def read_manifest(folder: Path, is_stored: bool = True) -> ModelInfo:
+    """In a store the tag comes from the folders' names, so that it leads back to `folder`."""
     path = folder / MANIFEST
     try:
         document = yaml.load(path.read_bytes(), _LOADER)
@@ -123,7 +123,9 @@ def read_manifest(folder: Path) -> ModelInfo:
                 f"{path} has format {document['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade corkserve."
             )
-        return _to_info(Tag(folder.parent.name, folder.name), document)
+        if is_stored:
+            return _to_info(Tag(folder.parent.name, folder.name), document)
+        return _to_info(Tag(str(document["name"]), str(document["version"])), document)
     except _DAMAGE as error:
         raise UnreadableModel(
             f"{path} is damaged ({type(error).__name__}: {error}). Delete the model and save it "

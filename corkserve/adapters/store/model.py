@@ -21,7 +21,10 @@ from corkserve.runners import loaded_models
 
 CUSTOM_OBJECTS = "custom_objects.pkl"
 
-_FRAMEWORKS = ("onnx", "picklable_model", "pytorch", "sklearn", "torchscript")
+_FRAMEWORKS = (
+    *("catboost", "keras", "lightgbm", "mlflow", "onnx", "picklable_model", "pytorch", "sklearn"),
+    *("torchscript", "transformers", "xgboost"),
+)
 _OTHER_NAMES = {"picklable": "picklable_model", "pytorch_lightning": "torchscript"}
 
 

@@ -57,19 +57,32 @@ def saving(
     options: SaveOptions,
     library: ModuleType,
     model: Any,
-    default_method: str = "__call__",
+    *default_methods: str,
+    **recorded: Any,
 ) -> Iterator[Model]:
-    """Check that `model` has the methods that its signatures name, and create its folder."""
+    """Check that `model` has the methods that its signatures name, and create its folder.
+
+    `recorded` is what loading needs beside the files. It goes in the manifest's `options`.
+    """
     options = options.copy()
-    signatures = options["signatures"] = options.get("signatures") or (
-        {default_method: {}} if callable(getattr(model, default_method, None)) else {}
-    )
+    signatures = options["signatures"] = options.get("signatures") or {
+        method: {}
+        for method in default_methods or ["__call__"]
+        if callable(getattr(model, method, None))
+    }
     for method in signatures:
         if not callable(getattr(model, method, None)):
             raise ConfigurationError(f"signatures names {method!r}, but {name} has no such method.")
     context = ModelContext(framework, {library.__name__: str(library.__version__)})
-    with catalog.create(name, module=f"corkserve.{framework}", context=context, **options) as saved:
+    module = f"corkserve.{framework}"
+    with catalog.create(name, module=module, context=context, options=recorded, **options) as saved:
         yield saved
+
+
+def class_name(library: ModuleType, model: Any) -> str:
+    """The library's own class that `model` is of. A user's subclass is not in its files."""
+    own = (cls for cls in type(model).__mro__ if getattr(library, cls.__name__, None) is cls)
+    return str(next(own).__name__)
 
 
 class ModelRunnable(Runnable):
