@@ -43,6 +43,7 @@ def runner_settings(
         )
     values = _values(winners)
     values["batch_timeout_s"] = _batch_timeout_s(winners)
+    values[schema.MONITOR_OPTIONS] = _below(schema.MONITOR_OPTIONS, winners)
     return schema.RUNNER.build(values, name=name, methods=methods)
 
 

@@ -142,6 +142,21 @@ runners:
     enabled: true
     namespace: null               # null: bentoml_service, or bentoml_runner for a Runner
 
+  # For the records of corkserve.monitor. This section may also stand at the top of a file.
+  monitoring:
+    enabled: true
+    type: default                 # files; or otlp, or your own module.Class
+    options:                      # keywords of that class
+      log_path: monitoring        # the files' folder, relative to the target's
+      log_config_file: null       # a YAML file for logging.config.dictConfig, to write them instead
+
+  # For a service that runs a command.
+  http:
+    proxy_port: 8000              # where it listens; 0: a free port and a command for each worker
+  endpoints:
+    livez: /health                # it has started once this answers
+    readyz: null                  # what /readyz asks; null: the same
+
   # For methods that are declared batchable.
   batching:
     enabled: true                 # false here also beats code

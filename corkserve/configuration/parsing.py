@@ -171,6 +171,7 @@ def _descend(parent: Entry, source: str) -> Iterator[Entry]:
         entry = Entry(parent.path + parts, parent.sources + (line,) * len(parts), value)
         # These mappings have the user's own keys, so each is one value.
         is_option = entry.path[-2:-1] == ("strategy_options",)
+        is_option |= entry.path[-3:-1] == ("monitoring", "options")
         is_whole = is_option or entry.path[-1] in ("headers", "api_keys")
         if not isinstance(value, Mapping) or is_whole:
             yield entry

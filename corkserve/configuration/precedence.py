@@ -41,7 +41,7 @@ class Precedence:
         ]
 
     def for_runner(self, runner: Declared) -> list[Assignment]:
-        return [each for each in self._reaching(runner) if each.key in schema.RUNNER.keys]
+        return [each for each in self._reaching(runner) if schema.RUNNER.has(each.key)]
 
     def for_method(self, runner: Declared, method: str) -> list[Assignment]:
         return [
@@ -132,5 +132,5 @@ def _is_for_legacy_runners(assignment: Assignment) -> bool:
     return (
         assignment.scope.section == "runners"
         and assignment.layer is not Layer.DEFAULT
-        and assignment.key in schema.RUNNER.keys
+        and schema.RUNNER.has(assignment.key)
     )

@@ -137,7 +137,8 @@ class _Resolution:
 def _shown(assignment: Assignment) -> Any:
     """The value as JSON can hold it, with secrets masked."""
     value_type = schema.SERVER.keys.get(assignment.key)
-    if value_type and value_type.secret and assignment.value is not None:
+    is_secret = value_type.secret if value_type else schema.is_secret_option(assignment.key)
+    if is_secret and assignment.value is not None:
         return "********"
     return _plain(assignment.value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
 from difflib import get_close_matches
@@ -17,6 +18,7 @@ STRATEGY = "batching.strategy"
 STRATEGY_OPTIONS = "batching.strategy_options"
 TARGET_LATENCY = "batching.target_latency_ms"
 BUCKETS = "batching.buckets"
+MONITOR_OPTIONS = "monitoring.options"
 MAX_SEQUENCES = "batching.max_sequences"
 
 
@@ -61,6 +63,9 @@ class Schema(Generic[S]):
         if marker.formerly:
             self.old_spellings[marker.formerly] = key
 
+    def has(self, key: str) -> bool:
+        return key in self.keys or key.rpartition(".")[0] in self.open_groups
+
     def build(self, values: Mapping[str, Any], **fields_without_key: Any) -> S:
         """Makes the settings from `values`, which are by key."""
         fields = {
@@ -79,13 +84,9 @@ _ALIASES = SERVER.aliases | RUNNER.aliases | BATCHING.aliases
 OLD_SPELLINGS = SERVER.old_spellings | RUNNER.old_spellings | BATCHING.old_spellings
 
 # BentoML's keys that mean nothing here, with whatever lies below them.
-_INERT_EVERYWHERE = ("monitoring",)
 _INERT_IN_SERVER = (
-    *_INERT_EVERYWHERE,
-    "endpoints",
     "extra_ports",
     "grpc",
-    "http.proxy_port",
     "logging.access.format",
     "logging.formatting",
     "max_runner_connections",
@@ -97,11 +98,17 @@ _INERT_IN_SERVER = (
     "traffic.external_queue",
 )
 _INERT_IN_RUNNER = (
-    *_INERT_EVERYWHERE,
     "resources.gpu_type",
     "resources.tpu_type",
     "traffic.external_queue",
 )
+_ONLY_FOR_RUNNERS = ("endpoints", "http.proxy_port", "monitoring")  # BentoML's server has them too.
+
+
+def is_secret_option(key: str) -> bool:
+    """Of a monitor's options, whose names are its own."""
+    found = re.search(rf"(?:^|\.){re.escape(MONITOR_OPTIONS)}\.([^.]+)$", key)
+    return bool(found and re.search("key|token|secret|password|headers", found[1], re.IGNORECASE))
 
 
 def is_under(key: str, parent: str) -> bool:
@@ -161,10 +168,10 @@ class SectionKeys:
         return bool(self.value_type(key) or self.inert_parent(key) or self.is_group(key))
 
 
-TOP_LEVEL = SectionKeys(Schema(settings.TopLevel), inert=_INERT_EVERYWHERE)
+TOP_LEVEL = SectionKeys(Schema(settings.TopLevel))
 METHOD = SectionKeys(BATCHING)
 SECTIONS = {
     "runners": SectionKeys(RUNNER, BATCHING, inert=(*_INERT_IN_RUNNER, "logging", "tracing")),
-    "api_server": SectionKeys(SERVER, inert=_INERT_IN_SERVER),
+    "api_server": SectionKeys(SERVER, inert=_INERT_IN_SERVER + _ONLY_FOR_RUNNERS),
     "services": SectionKeys(SERVER, RUNNER, BATCHING, inert=_INERT_IN_SERVER + _INERT_IN_RUNNER),
 }

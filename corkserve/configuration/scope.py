@@ -34,6 +34,8 @@ def place(entry: Entry, declared: Sequence[Declared]) -> tuple[Scope, str]:
     section = "runners" if section == "runner" else section
     if section == "tracing":  # Where BentoML's first tree has it.
         return _checked(entry, Scope("api_server"), entry.path)
+    if section == "monitoring":  # Likewise.
+        return _checked(entry, Scope("services"), entry.path)
     if section not in schema.SECTIONS:
         return _checked(entry, Scope(""), entry.path)
     accepted = schema.SECTIONS[section]
@@ -84,14 +86,15 @@ def unknown_key(entry: Entry, scope: Scope, rest: Sequence[str]) -> Configuratio
             f"{problem} {written_scope}{parent} must be {value_type.expected}, "
             "with no keys below it."
         )
-    if near := _nearest_key(rest, scope.accepted.keys):
+    is_decorator_argument = scope.section and not start
+    is_only_misplaced = ".".join(rest) in schema.SERVER.keys and not is_decorator_argument
+    if not is_only_misplaced and (near := _nearest_key(rest, scope.accepted.keys)):
         return ConfigurationError(f"{problem} Did you mean {written_scope}{near}?")
     everywhere = [
         f"{section}.{key}"
         for section in ("api_server", "runners")
         for key in schema.SECTIONS[section].keys
     ]
-    is_decorator_argument = scope.section and not start
     if not is_decorator_argument and (near := _nearest_key(rest, everywhere)):
         return ConfigurationError(f"{problem} Did you mean {near}?")
     siblings = _children(parent, scope.accepted.keys) if scope.section else sorted(schema.SECTIONS)

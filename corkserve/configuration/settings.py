@@ -123,6 +123,29 @@ class RunnerMetricsSettings:
 
 
 @dataclass(frozen=True)
+class CommandSettings:
+    """Where a service's command listens, and the paths that say how it is."""
+
+    port: Annotated[int, Key(types.PORT, "http.proxy_port")]  # 0: a free one for each worker
+    livez: Annotated[str, Key(types.URL_PATH, "endpoints.livez")]
+    readyz: Annotated[str | None, Key(types.URL_PATH, "endpoints.readyz")]  # None: `livez`
+
+
+@dataclass(frozen=True)
+class MonitoringSettings:
+    """Where `monitor` puts its records."""
+
+    enabled: Annotated[bool, Key(types.FLAG)]
+    type: Annotated[str, Key(types.TEXT)]  # default, otlp, or a class's import path
+    options: Annotated[
+        dict[str, Any],
+        Key(types.ANYTHING, "options.*"),
+        Key(types.PATH, "options.log_path"),
+        Key(types.PATH.or_null(), "options.log_config_file"),
+    ] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class RunnerSettings:
     """The worker processes of one service or legacy runner."""
 
@@ -138,6 +161,8 @@ class RunnerSettings:
     resources: ResourceSettings
     traffic: TrafficSettings
     metrics: RunnerMetricsSettings
+    monitoring: MonitoringSettings
+    command: Annotated[CommandSettings, Section("")]
     methods: dict[str, BatchingSettings]
 
 

@@ -254,6 +254,7 @@ TOKEN = ValueType(
 )
 API_KEYS = _ApiKeysType("names with their keys", Any, secret=True)
 PATH = ValueType("a file's path", _after(_text(min_length=1), os.path.expanduser))
+URL_PATH = ValueType("a path such as /health", _text(pattern=r"^/[!-~]*$"))
 REGEX = ValueType("a regular expression", _after(_text(), _check_regex))
 HOST = ValueType("an IP address or a host name", _before(_text(pattern=r"^[\w.:%-]+$"), _trimmed))
 PORT = ValueType("a port from 0 to 65535", _integer(ge=0, le=65535))

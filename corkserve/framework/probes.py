@@ -15,6 +15,7 @@ from corkserve.runners.description import MethodDescription, RunnerDescription
 
 IS_READY, IS_ALIVE, METRICS = "__is_ready__", "__is_alive__", "__metrics__"
 ARE_REMOTES_READY = "__are_remotes_ready__"  # The services that it reaches by URL.
+IS_COMMAND_READY = "__is_command_ready__"
 
 Hook = Callable[..., Any]  # Takes the instance first. Sync or async.
 

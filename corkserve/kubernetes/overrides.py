@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import UserDict
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +57,11 @@ class Overrides:
 
     def _add(self, full_key: str, value: Any) -> None:
         section, _, key = full_key.partition(".")
-        if section != "api_server":
+        if schema.is_secret_option(key) and value is not None:
+            variable = re.sub(r"\W", "_", f"runners.{key}", flags=re.ASCII).upper()
+            self._values[f"runners.{key}"] = f"${{{variable}}}"
+            self.secrets.append(variable)
+        elif section != "api_server":
             # A rule for buckets is shown beside the sizes that it gave, and those are enough.
             if f".{schema.BUCKETS}." not in key:
                 self._values[f"runners.{key}"] = _literal(value)  # `services` reaches the server.

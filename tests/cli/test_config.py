@@ -69,7 +69,7 @@ def test_table_without_a_target(config):
     result = config(
         "api_server.ssl: {certfile: café.pem, keyfile_password: hunter2}\n"
         "services.Embedder.workers: 3\n"
-        "monitoring.enabled: true"
+        "api_server.grpc.port: 1"
     )
     assert result.returncode == 0, result.stderr
     rows = [line.split() for line in result.stdout.splitlines()]
@@ -77,7 +77,7 @@ def test_table_without_a_target(config):
     assert ["runners.batching.max_batch_size", "100", "default"] in rows
     assert ["services.Embedder.workers", "3", "c.yaml:2"] in rows
     assert "hunter2" not in result.stdout + result.stderr
-    assert "no effect: monitoring" in result.stderr
+    assert "no effect: api_server.grpc" in result.stderr
 
 
 def test_a_mistake_is_one_message_and_exit_1(config):

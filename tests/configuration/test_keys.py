@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import corkserve.configuration
-from corkserve.configuration import schema
+from corkserve.configuration import schema, value_types
 from corkserve.configuration.resolve import Declared
 from corkserve.configuration.settings import BatchingSettings
 from corkserve.dispatcher import BatchPolicy
@@ -67,6 +67,8 @@ def test_every_key_reaches_the_settings(load):
         candidates = ["true", "false"] if kind.expected == "true or false" else others
         if key.endswith("manual_buckets"):
             candidates = ["[100]"]
+        if kind is value_types.URL_PATH:
+            candidates = ["/ping"]
         unchanged = settings(before)
         valid = (value for value in candidates if is_valid(kind, value))
         assert any(settings(before | {key: value}) != unchanged for value in valid), key

@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as metrics_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as traces_grpc
 
 _KINDS = {
+    "/v1/logs": logs.ExportLogsServiceRequest,
     "/v1/traces": traces.ExportTraceServiceRequest,
     "/v1/metrics": metrics.ExportMetricsServiceRequest,
 }
@@ -26,6 +28,7 @@ class Collector:
         self.spans = []
         self.services = {}  # By span id.
         self.metrics = []
+        self.logs = []
         self.headers = {}
         collector = self
 
@@ -66,6 +69,8 @@ class Collector:
                 self.spans.append(span)
         for each in getattr(request, "resource_metrics", ()):
             self.metrics += [metric for scope in each.scope_metrics for metric in scope.metrics]
+        for each in getattr(request, "resource_logs", ()):
+            self.logs += [record for scope in each.scope_logs for record in scope.log_records]
 
     def trace(self, trace_id):
         return [span for span in self.spans if span.trace_id.hex() == trace_id]

@@ -18,6 +18,7 @@ from corkserve.observability.otel import config, variables
 _CLASSES = {
     "traces": ("trace_exporter", "OTLPSpanExporter"),
     "metrics": ("metric_exporter", "OTLPMetricExporter"),
+    "logs": ("_log_exporter", "OTLPLogExporter"),
 }
 _COMPRESSIONS = {"gzip": "Gzip", "deflate": "Deflate", "none": "NoCompression"}
 _LAST_EXPORT_S = 2.0
@@ -66,6 +67,6 @@ def finish_briefly(last_export: Callable[[], object]) -> None:
 
 def _http_url(endpoint: str, signal: str) -> str:
     endpoint = endpoint.rstrip("/") if "://" in endpoint else f"http://{endpoint}"
-    if signal == "traces" and urlsplit(endpoint).path:
+    if signal != "metrics" and urlsplit(endpoint).path:
         return endpoint
     return f"{endpoint.removesuffix('/v1/traces')}/v1/{signal}"

@@ -31,6 +31,7 @@ class CurrentWorker(Protocol):
 
 _of_context: ContextVar[CurrentWorker | None] = ContextVar("worker", default=None)
 _of_process: CurrentWorker | None = None
+is_warming_up = ContextVar("is_warming_up", default=False)  # The arguments are no caller's.
 
 
 def current_worker() -> CurrentWorker | None:

@@ -9,6 +9,7 @@ from typing import Any
 from corkserve.exceptions import ConfigurationError
 from corkserve.runners.rows.containers import LISTS, NESTED, find_container, parts
 from corkserve.runners.rpc.payload import to_host
+from corkserve.runners.worker.current import is_warming_up
 from corkserve.runners.worker.method_runner import MethodRunner
 from corkserve.runners.worker.threads import Threads
 
@@ -16,6 +17,7 @@ from corkserve.runners.worker.threads import Threads
 def warm_up(runner: MethodRunner, threads: Threads) -> None:
     if runner.method.warmup is None:
         return
+    is_warming_up.set(True)  # It has a context of its own.
     collator = runner.executor.collator
     if collator is None:
         _call(runner, threads, runner.method.warmup())

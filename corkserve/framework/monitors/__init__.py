@@ -1,0 +1,1 @@
+"""`monitor`: records of what a model was given and what it predicted."""
