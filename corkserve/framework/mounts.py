@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import inspect
 import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.context_variables import set_variables
 from corkserve.framework.scopes import restore_scope
-from corkserve.framework.web import Mount
+from corkserve.framework.web import NEEDS_ONE_WORKER, Mount
 from corkserve.runners.description import MethodDescription, RunnerDescription
 from corkserve.runners.worker.batch import current_batch
 from corkserve.runners.worker.current import CurrentWorker, current_worker
@@ -41,6 +42,8 @@ def with_mounts(runner: RunnerDescription, mounts: Sequence[Mount]) -> RunnerDes
         return hosts.get(worker) or hosts.setdefault(worker, _Host(mounts))
 
     tunnel = MethodDescription(MOUNT_METHOD, lambda _: host().serve, True, True, is_internal=True)
+    if any(inspect.getattr_static(each.app, NEEDS_ONE_WORKER, False) for each in mounts):
+        tunnel = dataclasses.replace(tunnel, uses_one_worker=True)
     return dataclasses.replace(
         runner,
         methods={**runner.methods, MOUNT_METHOD: tunnel},

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from corkserve.exceptions import ConfigurationError
 
+NEEDS_ONE_WORKER = "__corkserve_one_worker__"  # On an app that keeps state between requests.
+
 
 class Mount(NamedTuple):
     """An app that is served under a path."""

@@ -60,6 +60,7 @@ class MethodDescription:
     calls: frozenset[tuple[str, str]] = frozenset()
     # It streams through senders, from any thread, and its requests may outlast their batch.
     is_decoupled: bool = False
+    uses_one_worker: bool = False  # Every caller sends to the same: the first by address.
     stateful: StatefulRules | None = None  # If its requests belong to stateful sequences.
 
 

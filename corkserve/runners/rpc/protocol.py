@@ -63,6 +63,7 @@ class RpcProtocol(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
+        self.peer = ""  # The other end's address, once it is connected.
         self._outbox: list[Message] = []
         self._buffer_frames: list[Buffer] = []  # Of the messages in the outbox.
         self._waiting_bytes = 0  # Of those buffers, in the ring.
@@ -142,6 +143,7 @@ class RpcProtocol(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.peer = str(transport.get_extra_info("peername"))
         own_socket = transport.get_extra_info("socket")
         self._descriptor = own_socket.fileno()
         _open_descriptors.add(self._descriptor)
