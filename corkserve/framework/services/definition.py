@@ -19,7 +19,7 @@ from corkserve.framework.services.hooks import hook_names
 from corkserve.framework.services.inspection import members_of
 from corkserve.framework.services.method import ApiMethod
 from corkserve.framework.services.mounting import PENDING_MOUNTS, supply_self
-from corkserve.framework.web import WebParts, clean_prefix
+from corkserve.framework.web import Mount, WebParts, clean_prefix
 from corkserve.runners.description import RunnerDescription
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class ServiceDefinition(WebParts):
         description: str | None = None,
         path_prefix: str | None = None,
         envs: Any = None,
+        cmd: Any = None,
         **config: Any,
     ) -> None:
         super().__init__()
@@ -54,8 +55,8 @@ class ServiceDefinition(WebParts):
         # For `corkserve build`.
         self.image, self.labels = config.pop("image", None), config.pop("labels", None) or {}
         self.envs = envs or ()
-        self._unused = [key for key in packaging.UNUSED_ARGUMENTS if config.pop(key, None)]
-        self._unused += ["__command__"] * hasattr(cls, "__command__")
+        self._cmd = cmd
+        self._has_command = cmd is not None or hasattr(cls, "__command__")
         self.config = config
         self.description = description or (cls.__doc__ and inspect.cleandoc(cls.__doc__))
         self.path_prefix = clean_prefix(path_prefix or "")
@@ -116,7 +117,6 @@ class ServiceDefinition(WebParts):
         ]
         services = list(dict.fromkeys(self._with_dependencies()))
         notices = packaging.notices(
-            (f"{key} of {each.name}" for each in services for key in each._unused),
             (m.label for each in services for m in each.apis.values() if m.is_task),
         )
         return Application(
@@ -128,7 +128,7 @@ class ServiceDefinition(WebParts):
                 *(n for each in services for n in each._foreign_members()),
                 *(n for each in services for m in each.apis.values() for n in m.notices()),
             ],
-            mounts=self._mounts,
+            mounts=self._served_mounts(),
             middleware=self._middleware,
             variables={each.name: each._variables for each in services},
             path_prefix=self.path_prefix,
@@ -173,11 +173,6 @@ class ServiceDefinition(WebParts):
         return {"openai_routes": found, "openai_models": models}
 
     def _describe(self, dependencies: list[RunnerDescription]) -> RunnerDescription:
-        if {"cmd", "__command__"} & set(self._unused) and not (self.apis or self._mounts):
-            raise UnsupportedFeature(
-                f"{self.name} is only a proxy for its cmd, and corkserve does not run those. "
-                "Start that server yourself."
-            )
         runner = RunnerDescription(
             self.name,
             self.inner,
@@ -197,13 +192,25 @@ class ServiceDefinition(WebParts):
             from corkserve.framework.context_variables import with_variables
 
             runner = with_variables(runner)
-        if self._mounts:
+        if self._has_command:
+            from corkserve.framework.commands.description import with_command
+
+            runner = with_command(runner, self._cmd)
+        if mounts := self._served_mounts():
             from corkserve.framework.mounts import with_mounts
 
-            for mount in self._mounts:
+            for mount in mounts:
                 supply_self(self.inner, mount.app)
-            runner = with_mounts(runner, self._mounts)
+            runner = with_mounts(runner, mounts)
         return probes.with_probes(runner, self._probe_hooks())
+
+    def _served_mounts(self) -> list[Mount]:
+        """A command comes last, and gets what no other route has."""
+        if not self._has_command:
+            return self._mounts
+        from corkserve.framework.commands.description import proxy
+
+        return [*self._mounts, Mount(proxy, self._prefix)]
 
     def _probe_hooks(self) -> dict[str, probes.Hook]:
         names = probes.IS_READY, probes.IS_ALIVE, probes.METRICS

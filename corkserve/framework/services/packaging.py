@@ -7,7 +7,6 @@ from typing import Any
 
 from corkserve.exceptions import ConfigurationError
 
-UNUSED_ARGUMENTS = ("cmd",)
 TASK_ACTIONS = ("submit", "status", "get", "retry", "cancel")
 
 
@@ -27,11 +26,9 @@ def read_envs(service_name: str, envs: Any) -> dict[str, str | None]:
     return variables
 
 
-def notices(unused: Iterable[str], tasks: Iterable[str]) -> list[str]:
+def notices(tasks: Iterable[str]) -> list[str]:
     """One notice that names all of these, or none if there are none."""
     parts = []
-    if names := ", ".join(unused):
-        parts.append(f"these have no effect: {names}")
     if names := ", ".join(tasks):
         parts.append(f"these tasks answer like any API, but cannot be submitted: {names}")
     return [f"corkserve has no packaging or cloud features, so {'; '.join(parts)}."] * bool(parts)
