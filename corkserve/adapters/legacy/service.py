@@ -35,6 +35,15 @@ class Service(WebParts):
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
+    def __new__(cls, name: str = "", *_args: Any, cmd: Any = None, **options: Any) -> Any:
+        """With `cmd`, it is BentoML's newer class of this name: a service with no code."""
+        if cmd is None:
+            return super().__new__(cls)
+        from corkserve.framework.services.service import service
+
+        config = options.pop("config", None) or {}
+        return service(name=name, cmd=cmd, **options, **config)(type("Command", (), {}))
+
     def __init__(
         self,
         name: str,
