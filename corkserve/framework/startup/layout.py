@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from corkserve.configuration import arguments
 from corkserve.configuration.resolve import resolve
 from corkserve.configuration.scope import match_name
-from corkserve.configuration.settings import Settings
+from corkserve.configuration.settings import MonitoringSettings, Settings
 from corkserve.dispatcher import CorkDispatcher
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework import snapshots
@@ -52,6 +52,8 @@ def lay_out(
     """Resolve and check the settings, place the workers, and log what the user should know."""
     layout = arrange(application, flags, folder, role)
     deployment, settings = layout.deployment, layout.deployment.settings
+    for name in layout.environments:
+        _check_monitoring(settings.runners[name].monitoring)
     deployment.metrics_folder.mkdir()
     set_log_format(settings.server.log_format)
     for notice in layout.notices:
@@ -191,3 +193,11 @@ def _check_policies(runner: RunnerDescription, deployment: Deployment) -> None:
             CorkDispatcher(batch_policy(method, settings, deployment.threads[runner.name]))
         except ConfigurationError as error:
             raise ConfigurationError(f"{runner.name}.{method.name}: {error}") from None
+
+
+def _check_monitoring(monitoring: MonitoringSettings) -> None:
+    is_default = monitoring.type == "default" and not monitoring.options["log_config_file"]
+    if monitoring.enabled and not is_default:
+        from corkserve.framework.monitors.registry import check_settings
+
+        check_settings(monitoring)
