@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from corkserve import catboost as catboost
     from corkserve import client as client
     from corkserve import exceptions as exceptions
+    from corkserve import gradio as gradio
     from corkserve import huggingface as huggingface
     from corkserve import images as images
     from corkserve import io as io
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from corkserve import metrics as metrics
     from corkserve import mlflow as mlflow
     from corkserve import models as models
+    from corkserve import monitoring as monitoring
     from corkserve import onnx as onnx
     from corkserve import openai as openai
     from corkserve import picklable_model as picklable_model
@@ -69,6 +71,7 @@ if TYPE_CHECKING:
     from corkserve.legacy import runner_service as runner_service
     from corkserve.models import Model as Model
     from corkserve.models import Tag as Tag
+    from corkserve.monitoring import monitor as monitor
     from corkserve.runners.rows.containers import BatchContainer as BatchContainer
     from corkserve.runners.rows.containers import register_container as register_container
     from corkserve.runners.rows.endings import END_OF_STREAM as END_OF_STREAM
@@ -78,10 +81,7 @@ if TYPE_CHECKING:
 # pays only for what it needs.
 _EXPORTS = {
     "corkserve": (
-        *(
-            "bentos",
-            "client",
-        ),
+        *("bentos", "client", "gradio", "monitoring"),
         *("exceptions", "images", "io", "legacy", "metrics", "models", "openai", "validators"),
         *("huggingface", "onnx", "picklable_model", "pytorch", "sklearn", "torchscript"),
         *("catboost", "keras", "lightgbm", "mlflow", "transformers", "xgboost"),
@@ -106,6 +106,7 @@ _EXPORTS = {
     "corkserve.framework.unsupported": ("importing",),
     "corkserve.legacy": ("Runnable", "Runner", "Service", "runner_service"),
     "corkserve.models": ("Model", "Tag"),
+    "corkserve.monitoring": ("monitor",),
     "corkserve.runners.rows.containers": ("BatchContainer", "register_container"),
     "corkserve.runners.rows.endings": ("END_OF_STREAM",),
     "corkserve.runners.worker.downstream": ("call_options",),

@@ -12,11 +12,11 @@ EXPORTS = {
         AsyncHTTPClient AsyncServiceClient BatchContainer BatchPolicy Batched Context Cookie
         CorkDispatcher END_OF_STREAM Field IODescriptor Lengths Model Runnable Runner Service
         ServiceBase SyncHTTPClient SyncServiceClient Tag alias_bentoml api asgi_app bentos build
-        call_options catboost client depends exceptions get_current_service huggingface images
-        importing io keras legacy lightgbm metrics mlflow models mount_asgi_app on_deployment
-        on_shutdown on_startup onnx openai picklable_model pytorch register_container
-        runner_service sequence_slot serve server_context service sklearn task torchscript
-        transformers use_arguments validators xgboost""",
+        call_options catboost client depends exceptions get_current_service gradio huggingface
+        images importing io keras legacy lightgbm metrics mlflow models monitor monitoring
+        mount_asgi_app on_deployment on_shutdown on_startup onnx openai picklable_model pytorch
+        register_container runner_service sequence_slot serve server_context service sklearn
+        task torchscript transformers use_arguments validators xgboost""",
     "corkserve.bentos": "Bundle build build_bentofile delete export_bento get import_bento list",
     "corkserve.client": "AsyncClient AsyncHTTPClient Client HTTPClient SyncClient SyncHTTPClient",
     "corkserve.dispatcher": """
@@ -27,6 +27,7 @@ EXPORTS = {
         DeadlineExceeded ImportServiceError InternalServerError InvalidArgument
         MissingDependencyException NotFound Overloaded RemoteException RowCountError
         ServiceUnavailable StateException UnprocessableEntity UnsupportedFeature WorkerLost""",
+    "corkserve.gradio": "mount_gradio_app",
     "corkserve.huggingface": "Embedder LanguageModel Reranker",
     "corkserve.images": "Image PythonImage",
     "corkserve.io": """
@@ -36,6 +37,7 @@ EXPORTS = {
     "corkserve.models": """
         BentoModel HuggingFaceModel Model ModelContext ModelOptions ModelSignature Tag create
         delete export_model get import_model list""",
+    "corkserve.monitoring": "DefaultMonitor MonitorBase monitor",
     "corkserve.openai": "Finish chat completions embeddings rerank",
     "corkserve.validators": """
         ContentType DType DataframeSchema FileSchema PILImageEncoder Shape TensorSchema""",
