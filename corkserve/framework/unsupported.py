@@ -24,8 +24,6 @@ _ADVICE = {
     "place workers with the `resources` and `workers_per_resource` settings": (
         *("Resource", "Strategy"),
     ),
-    "log what you need, or count it with prometheus_client": ("monitor", "monitoring"),
-    "mount the Gradio app with asgi_app": ("gradio",),
     "load the model with its own library, in __init__": (
         *("detectron", "diffusers", "diffusers_simple", "easyocr", "fastai", "flax"),
         *("pytorch_lightning", "tensorflow", "unsloth"),

@@ -30,20 +30,13 @@ def test_packaging_arguments_and_tasks_get_one_notice(caplog):
     assert "image" not in notice and "Packaged.job" in notice
 
 
-def test_a_service_that_is_only_a_command_is_refused():
-    with pytest.raises(UnsupportedFeature, match="only a proxy for its cmd"):
-        bentoml.service(cmd=["vllm", "serve"])(type("Proxy", (), {})).to_asgi()
-
-
 @pytest.mark.parametrize("envs", [{"A": "1"}, ["A"], [{"value": "1"}]])
 def test_envs_of_another_shape_are_refused(envs):
     with pytest.raises(ConfigurationError, match="envs of Odd must be a list like"):
         bentoml.service(envs=envs)(type("Odd", (), {}))
 
 
-@pytest.mark.parametrize(
-    "name", ["monitor", "container.build", "deployment.create", "fastai.load_model"]
-)
+@pytest.mark.parametrize("name", ["container.build", "deployment.create", "fastai.load_model"])
 def test_a_feature_that_is_missing_says_so_when_used(name):
     feature = bentoml
     for part in name.split("."):

@@ -18,6 +18,7 @@ _MODULES_BY_HOME = {
         _bentoml_sdk.decorators _bentoml_sdk.io_models _bentoml_sdk.service
         _bentoml_sdk.service.config _bentoml_sdk.service.dependency _bentoml_sdk.service.factory""",
     "corkserve.exceptions": "bentoml.exceptions",
+    "corkserve.gradio": "_bentoml_sdk.gradio",
     "corkserve.images": "_bentoml_sdk.images",
     "corkserve.io": """
         bentoml._internal.io_descriptors bentoml._internal.io_descriptors.base
@@ -28,6 +29,7 @@ _MODULES_BY_HOME = {
     "corkserve.models": """
         bentoml.types bentoml._internal.models bentoml._internal.models.model _bentoml_sdk.models
         _bentoml_sdk.models.base _bentoml_sdk.models.huggingface""",
+    "corkserve.monitoring": "bentoml._internal.monitoring bentoml._internal.monitoring.base",
     "corkserve.validators": "_bentoml_sdk.validators",
 }
 MODULES = {name: home for home, names in _MODULES_BY_HOME.items() for name in names.split()}

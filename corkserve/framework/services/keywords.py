@@ -16,7 +16,8 @@ class Keywords(TypedDict, total=False):
 
     image: Any
     labels: Mapping[str, str] | None
-    cmd: Sequence[str] | None
+    cmd: Sequence[str | PathLike[str]] | None
+    endpoints: _Section
 
     batching: _Section
     min_workers: _Count
@@ -61,7 +62,6 @@ class Keywords(TypedDict, total=False):
     port: _Count
     cors: _Section
     timeout: _Number
-    endpoints: _Section
     extra_ports: Sequence[int] | None
     grpc: _Section
     max_runner_connections: _Count
