@@ -210,7 +210,7 @@ class ServiceDefinition(WebParts):
             return self._mounts
         from corkserve.framework.commands.description import proxy
 
-        return [*self._mounts, Mount(proxy, self._prefix)]
+        return [*self._mounts, Mount(proxy, self.path_prefix)]
 
     def _probe_hooks(self) -> dict[str, probes.Hook]:
         names = probes.IS_READY, probes.IS_ALIVE, probes.METRICS
