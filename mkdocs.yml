@@ -57,6 +57,7 @@ nav:
       - monitoring.md
       - bundles.md
       - operations.md
+      - rollouts.md
       - troubleshooting.md
       - workers.md
       - hosts.md

@@ -27,6 +27,7 @@ _COMMANDS = {
     "list": "bundles:list_bundles",
     "models": "models:models",
     "profile": "admin:profile",
+    "rollout": "rollout:rollout",
     "serve": "serve:serve",
     "set": "admin:set_",
     "start-http-server": "hosts:start_http_server",

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-import ssl
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
+from corkserve.cli.connecting import DEFAULT_URL, access_options, request
 from corkserve.cli.doctor_report import print_report
-from corkserve.cli.options import F, Number, ca_file_option, check_writable, json_option
+from corkserve.cli.options import Number, check_writable, json_option
 from corkserve.observability.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    import httpx
-
-
-_DEFAULT_URL = "http://127.0.0.1:3000"
-_SHOWN_CHARS = 200
-_STATUS_PAGE = re.compile(r"(?<!/)(/corkserve)?/status(\.json)?$")  # As copied from a browser.
 # A key as `corkserve doctor` prints it, or the same for a service with one batched method.
 _FULL_KEY = re.compile(r"(?:services|runners)\.(.+?)(?:\.methods\.([^.]+))?\.(batching\..+)")
 _NEEDS_RESTART = re.compile(r"(services|runners|api_server|traffic|workers|threads)\b")
@@ -32,77 +23,18 @@ _method_option = click.option(
 )
 
 
-def _access_options(token_kind: str) -> Callable[[F], F]:
-    """`token_kind` is "auth" or "admin". The admin token serves for both."""
-    variables = dict.fromkeys(f"CORKSERVE_{kind.upper()}_TOKEN" for kind in (token_kind, "admin"))
-    token = click.option(
-        "--token",
-        envvar=list(variables),
-        show_envvar=True,
-        help=f"The server's api_server.{token_kind}_token.",
-    )
-    return lambda command: token(ca_file_option(command))
-
-
-def _request(
-    url: str,
-    page: str,
-    token: str | None,
-    ca_file: Path | None,
-    body: object = None,
-    timeout_s: float = 30,
-) -> httpx.Response:
-    """Gets one of the pages under /corkserve, or posts `body` to it."""
-    import httpx
-
-    url = _STATUS_PAGE.sub("", (url if "://" in url else f"http://{url}").rstrip("/"))
-    if token and not (token.isascii() and token.strip().isprintable()):
-        raise click.UsageError("The token may hold only printable ASCII characters.")
-    try:
-        response = httpx.request(
-            "GET" if body is None else "POST",
-            f"{url}/corkserve/{page}",
-            json=body,
-            headers={"authorization": f"Bearer {token.strip()}"} if token else {},
-            verify=url.startswith("https") and ssl.create_default_context(cafile=ca_file),
-            timeout=timeout_s,
-            trust_env=False,
-        )
-    except (httpx.HTTPError, httpx.InvalidURL, OSError, OverflowError) as error:
-        advice = "Is it serving?"
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            advice = "Name its authority with --ca-file."
-        elif "[SSL" in str(error):
-            advice = "If it does not serve HTTPS, use http://."
-        raise click.ClickException(f"{url} does not answer: {error}. {advice}") from None
-    if response.is_success:
-        return response
-    if response.status_code == 401:
-        # The server's message may name the auth token, but a change needs the admin token.
-        key = f"api_server.{'auth' if body is None else 'admin'}_token"
-        problem = "refused that token" if token else "needs a token"
-        raise click.ClickException(f"{url} {problem}. Give its {key} with --token.")
-    try:
-        text = response.json()["error"]
-    except (ValueError, KeyError, TypeError):
-        text = (
-            f"{response.text[:_SHOWN_CHARS]!r}. Give the URL of a corkserve server, with no route."
-        )
-    raise click.ClickException(f"{url} answered {response.status_code}: {text}")
-
-
 @click.command()
-@click.argument("url", default=_DEFAULT_URL)
+@click.argument("url", default=DEFAULT_URL)
 @json_option
 @click.option("--strict", is_flag=True, help="Exit with 1 if requests fail, or on any warning.")
-@_access_options("auth")
+@access_options("auth")
 def doctor(url: str, as_json: bool, strict: bool, token: str | None, ca_file: Path | None) -> None:
     """Say whether the server at URL is healthy, what holds it back, and what to change.
 
     It judges by the last five minutes at most, so run it during real traffic, or just after.
     """
     try:
-        body = _request(url, "status.json", token, ca_file).content
+        body = request(url, "status.json", token, ca_file).content
         snapshot = msgspec.json.decode(body, type=Snapshot)
     except msgspec.DecodeError as error:
         raise click.ClickException(f"{url} gave no corkserve status: {error}.") from None
@@ -119,9 +51,9 @@ def doctor(url: str, as_json: bool, strict: bool, token: str | None, ca_file: Pa
 
 @click.command("set")
 @click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE...")
-@click.option("--url", default=_DEFAULT_URL, show_default=True)
+@click.option("--url", default=DEFAULT_URL, show_default=True)
 @_method_option
-@_access_options("admin")
+@access_options("admin")
 def set_(
     changes: tuple[str, ...], url: str, method: str | None, token: str | None, ca_file: Path | None
 ) -> None:
@@ -148,7 +80,7 @@ def set_(
             )
         batching[key] = None if value in ("", "null") else value
     body = {"method": method, "batching": batching}
-    answer = _request(url, "batching", token, ca_file, body).json()
+    answer = request(url, "batching", token, ca_file, body).json()
     for key, (before, after) in answer["changed"].items():
         click.echo(f"{answer['method']}: {key} {json.dumps(before)} -> {json.dumps(after)}")
     if not answer["changed"]:
@@ -160,7 +92,7 @@ def set_(
 
 
 @click.command()
-@click.argument("url", default=_DEFAULT_URL)
+@click.argument("url", default=DEFAULT_URL)
 @_method_option
 @click.option("--batches", "-n", type=click.IntRange(1, 1000), default=10, show_default=True)
 @click.option(
@@ -178,7 +110,7 @@ def set_(
     default="trace.json",
     show_default=True,
 )
-@_access_options("admin")
+@access_options("admin")
 def profile(
     url: str,
     method: str | None,
@@ -192,7 +124,7 @@ def profile(
     check_writable(output)
     click.echo(f"Waiting up to {timeout_s:g} s for {batches} batches.", err=True)
     body = {"method": method, "batches": batches, "timeout_s": timeout_s}
-    response = _request(url, "profile", token, ca_file, body, timeout_s + 30)
+    response = request(url, "profile", token, ca_file, body, timeout_s + 30)
     output.write_bytes(response.content)
     count = response.headers.get("x-batches")
     click.echo(f"Saved {count} of {batches} batches to {output}. Open it at ui.perfetto.dev.")

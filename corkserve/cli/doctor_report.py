@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 
 from corkserve.observability.findings import health
 from corkserve.observability.findings.evidence import duration, ms, percent
+from corkserve.observability.rollouts import RolloutStatus
 from corkserve.observability.snapshot import Finding, MethodStatus, Outcomes, Snapshot, WorkerStatus
 
 _COLOURS = {"healthy": "green", "degraded": "yellow", "failing": "red", "unknown": None}
@@ -50,10 +51,39 @@ def _print_health(snapshot: Snapshot) -> None:
             click.echo(f"   {', '.join(map(str, outcomes.errors))}")
     has_hosts = len({each.host for each in snapshot.workers} - {None}) > 1
     rows = [_WORKER_COLUMNS, *(_worker_row(each, has_hosts) for each in snapshot.workers)]
+    click.echo("\n".join(["", *_table(rows)]))
+    if snapshot.rollout is not None:
+        click.echo("\n".join(["", *describe_rollout(snapshot.rollout)]))
+
+
+def describe_rollout(status: RolloutStatus) -> Iterator[str]:
+    """Its state, and then a table of both sides if they have had requests."""
+    yield status.heading()
+    if not status.stable.requests + status.canary.requests:
+        return
+    total = status.stable.requests + status.canary.requests
+    rows: list[Sequence[str]] = [
+        ("SIDE", "VERSION", "REQUESTS", "ERRORS", "INVALID", "MEAN", "P50", "P95", "P99")
+    ]
+    for name, side in (("stable", status.stable), ("canary", status.canary)):
+        counts = (side.requests, total), (side.errors, side.requests), (side.invalid, side.requests)
+        times_ms = (side.latency_ms.get(key) for key in ("mean", "p50", "p95", "p99"))
+        rows.append(
+            (
+                name,
+                " ".join(side.models),
+                *(f"{count:,} ({count / max(whole, 1):.1%})" for count, whole in counts),
+                *("-" if each is None else ms(each) for each in times_ms),
+            )
+        )
+    yield from _table(rows)
+    if retries := status.canary.retries:
+        yield f"{retries} of the canary's requests were also sent to the stable version."
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    click.echo()
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _counts(outcomes: Outcomes) -> Iterator[str]:
@@ -75,7 +105,7 @@ def _worker_row(worker: WorkerStatus, has_hosts: bool) -> tuple[str, ...]:
     version = worker.version and f"corkserve {worker.version}"
     return (
         f"{worker.name} on {worker.host}" if has_hosts and worker.host else worker.name,
-        worker.state,
+        f"{worker.state} (canary)" if worker.is_canary else worker.state,
         "-" if worker.restarts is None else str(worker.restarts),
         "-" if worker.cpu_cores is None else f"{worker.cpu_cores:.0%}",
         "-" if worker.memory_bytes is None else f"{worker.memory_bytes / 2**20:,.0f} MiB",

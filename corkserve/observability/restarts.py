@@ -28,10 +28,12 @@ def read_restarts(totals: Mapping[Series, list[float]]) -> dict[str, tuple[int, 
     """By a process's name, such as "Model:1", its restarts and the Unix time of the last."""
     times = {each.labels: cells[0] for each, cells in totals.items() if each.help == _RESTARTED_AT}
     return {
-        "{runner_name}:{worker_index}".format_map(dict(series.labels)): (
-            int(cells[0]),
-            times.get(series.labels),
-        )
+        _process_name(dict(series.labels)): (int(cells[0]), times.get(series.labels))
         for series, cells in totals.items()
         if _METRIC in series.names and cells[0]
     }
+
+
+def _process_name(labels: Mapping[str, str]) -> str:
+    name = "{runner_name}:{worker_index}".format_map(labels)
+    return f"{name}@{labels['rollout']}" if "rollout" in labels else name

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from corkserve.observability.rollouts import RolloutStatus
+
 Health = Literal["healthy", "degraded", "failing", "unknown"]
 
 
@@ -249,10 +251,13 @@ class WorkerStatus(Struct):
     memory_bytes: int | None = None  # Resident.
     version: str | None = None  # corkserve's.
     models: list[str] = []  # Each as NAME:VERSION.
+    rollout: int = 0  # The number of the rollout that started it, if one did.
+    is_canary: bool = False
 
     @property
     def name(self) -> str:
-        return self.runner if self.index is None else f"{self.runner}:{self.index}"
+        name = self.runner if self.index is None else f"{self.runner}:{self.index}"
+        return f"{name}@{self.rollout}" if self.rollout else name
 
 
 class Snapshot(Struct):
@@ -269,3 +274,4 @@ class Snapshot(Struct):
     outcomes: list[Outcomes] = []
     timeline: list[RouteSecond] = []
     workers: list[WorkerStatus] = []
+    rollout: RolloutStatus | None = None  # The last one.

@@ -38,6 +38,8 @@ class Deployment:
     hosted: str | None = None  # The runner that this server offers to others.
     credentials: Credentials | None = None  # For connections between hosts.
     model_versions: Mapping[str, str] = field(default_factory=dict)  # By runner.
+    has_rollouts: bool = False  # Its API servers follow the supervisor's.
+    rollout: int = 0  # In a worker that a rollout has started, that rollout's number.
 
     @property
     def metrics_folder(self) -> Path:

@@ -79,7 +79,8 @@ def save(deployment: Deployment, runner_name: str, method: str, new: BatchingSet
 
 def _key(deployment: Deployment, runner_name: str, method: str) -> _Key:
     """A model that is loaded again has new sockets, and may not take the batches that it did."""
-    return runner_name, method, deployment.sockets.get(runner_name, ())
+    is_controlled = runner_name in deployment.peers  # A rollout's workers keep the changes.
+    return runner_name, method, deployment.sockets.get(runner_name, ()) if is_controlled else ()
 
 
 def _read(deployment: Deployment) -> _Changes:

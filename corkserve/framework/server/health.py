@@ -39,20 +39,27 @@ class HealthChecker:
         # Runner servers have probes of their own, and whoever runs them restarts them.
         self._in_runner_servers = deployment.remotes.keys()
         self._is_on_ray = deployment.is_on_ray
-        self._entry = pools.get(deployment.hosted or deployment.name)  # Model control has none.
-        self._pools = pools.values() if settings.enabled else [*filter(None, [self._entry])]
-        self._by_name = pools
-        self._asks_remotes = settings.enabled
+        self._entry_name = deployment.hosted or deployment.name
+        self._by_name = pools  # Model control and rollouts change what is in it.
+        self._asks_all = settings.enabled
+
+    @property
+    def _entry(self) -> WorkerPool | None:
+        return self._by_name.get(self._entry_name)  # Model control has none.
+
+    @property
+    def _pools(self) -> list[WorkerPool]:
+        return [*self._by_name.values()] if self._asks_all else [*filter(None, [self._entry])]
 
     async def why_not_ready(self, runners: Iterable[str] = ()) -> str | None:
         """Of those `runners`, or else of the whole server."""
         if self.is_starting and not runners:
             return "The models are loading."
-        pools = [self._by_name[name] for name in runners] or list(self._pools)
+        pools = [self._by_name[name] for name in runners] or self._pools
         for pool in pools:
             if not pool.can_serve:
                 return f"{pool.name} has no worker that is ready.{pool.why_not_connected()}"
-        hooks = [probes.IS_READY, *[probes.ARE_REMOTES_READY] * self._asks_remotes]
+        hooks = [probes.IS_READY, *[probes.ARE_REMOTES_READY] * self._asks_all]
         answers = await self._ask_all(pools, hooks)
         # One bad host among many must not take every API server out of service.
         passed = {(name, hook) for name, hook, answer in answers if answer is True}

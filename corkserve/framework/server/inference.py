@@ -11,6 +11,7 @@ import functools
 import math
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -189,7 +190,7 @@ class InferenceRequest(ClientRequest):
                     self.close(status, content_type, len(body))
                     self._responder.respond(response, self)
         except Exception as error:
-            self._fail(error)
+            self._fail(error, self.on_unsendable)
 
     def on_chunk(self, item: Any, head: ResponseHead | None) -> None:
         try:
@@ -270,13 +271,13 @@ class InferenceRequest(ClientRequest):
                 None if self._trace is None else self._trace.ids,
             )
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception, answer: Callable[[Exception], None] | None = None) -> None:
         """Answer with an error of this process, which no worker has logged."""
         status = error.error_code if isinstance(error, CorkserveException) else 500
         if status >= 500 and status != 501:  # With 501, the caller chose the wrong route.
             fields = log_fields(self.request_id, self.client_request_id)
             log.error("A request to %s failed.", self.endpoint.path, exc_info=error, extra=fields)
-        self.on_error(error)
+        (answer or self.on_error)(error)
 
     def _complete_head(self, response: Response, head: ResponseHead | None) -> Response:
         """Add what the method and the trace have set. Raises if the head cannot be sent."""

@@ -128,6 +128,8 @@ async def _serve(
 
     if api.router.controlled is not None:
         await api.router.controlled.begin()
+    if api.request_path.rollouts is not None:
+        await api.request_path.rollouts.begin()
     settings = deployment.settings.server
     if settings.grpc_port is not None and deployment.hosted is None:
         from corkserve.framework.server.grpc.server import GrpcServer

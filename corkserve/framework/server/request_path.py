@@ -27,6 +27,7 @@ from corkserve.runners.client.request import Starter
 from corkserve.runners.deployment import Deployment, is_merged
 
 if TYPE_CHECKING:
+    from corkserve.framework.server.rollouts import Rollouts
     from corkserve.framework.v2.callee import Callee
     from corkserve.framework.v2.callees import Callees
     from corkserve.framework.v2.model import Model
@@ -61,6 +62,13 @@ class RequestPath:
             self._key_watcher = KeyWatcher(
                 settings.api_keys_file, self.tokens, self.registry, self._identity
             )
+        self.rollouts: Rollouts | None = None
+        if deployment.has_rollouts:
+            from corkserve.framework.server import rollouts
+
+            self.rollouts = rollouts.Rollouts(
+                application, deployment, self.pools, self.registry, self.revise
+            )
         self._callees: Callees | None = None
         self._metrics: dict[str, RequestMetrics] = {}
         self._rings: list[RouteRings] = []
@@ -86,7 +94,7 @@ class RequestPath:
         finally:
             for chore in chores:
                 chore.cancel()
-            for pool in list(self.pools.values()):
+            for pool in self.all_pools():
                 await pool.close()
             self._telemetry.close()
             self.registry.close()
@@ -101,19 +109,32 @@ class RequestPath:
         self.pools.clear()
         self.pools.update(pools)
 
+    def all_pools(self) -> list[WorkerPool]:
+        """Also those of a canary, and those that a rollout has dropped and that still drain."""
+        return [*self.pools.values(), *(self.rollouts.other_pools() if self.rollouts else ())]
+
+    def starter(self, runner_name: str, method: str) -> Starter:
+        """What takes a method's requests. Unlike a pool, it stays the same through rollouts."""
+        if self.rollouts is not None and runner_name == self.application.entry.name:
+            return self.rollouts.starter(method)
+        return self.pools[runner_name].methods[method]
+
     def make_endpoint(self, route: Route, runner_name: str, label: str) -> Endpoint:
         """`label` is the `endpoint` label of the route's metrics."""
         name, timeout_s = f"{runner_name}.{route.method}", self.tracker.timeout_s
         if (pool := self.pools.get(runner_name)) is not None:
             method = self.application.runner(runner_name).methods[route.method]
-            client: Starter = pool.methods[route.method]
+            client = self.starter(runner_name, route.method)
             is_stream = method.is_stream or method.is_decoupled
         for model in self.application.models:
             if model.runner == runner_name and (model.steps or model.contents_of):
                 client, is_stream = self._callee(model).client, model.is_decoupled
 
         def latency_target_s() -> float:
-            settings = pool.settings if pool else self.deployment.settings.runners[runner_name]
+            current = self.pools.get(runner_name, pool)  # A promotion replaces it.
+            settings = (
+                current.settings if current else self.deployment.settings.runners[runner_name]
+            )
             if pool and not is_merged(method, settings):
                 return timeout_s
             return min(settings.methods[route.method].max_latency_ms / 1000, timeout_s)

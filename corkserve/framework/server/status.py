@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from corkserve.framework import snapshots
 from corkserve.framework.server.request_path import RequestPath
@@ -26,8 +26,10 @@ from corkserve.observability.snapshot import (
 )
 from corkserve.runners.client.control import ask_all
 from corkserve.runners.client.pool import WorkerPool
-from corkserve.runners.deployment import Deployment
 from corkserve.runners.processes import crash_loops
+
+if TYPE_CHECKING:
+    from corkserve.framework.server.rollouts import Rollouts
 
 WORKER_TIMEOUT_S = 1.0
 
@@ -57,11 +59,12 @@ async def take_snapshot(path: RequestPath) -> Snapshot:
         snapshot.outcomes += _failures_behind_routes(snapshot)
     snapshot.period_s = _period_s(snapshot, path.started_at)
     restarted = read_restarts(totals)
-    for name, pool in pools.items():
-        for worker in _workers(pool, deployment, answers[name][1]):
-            if name not in deployment.remotes:  # Whoever runs a runner server restarts it.
-                worker.restarts, worker.restarted_at = restarted.get(worker.name, (0, None))
-            snapshot.workers.append(worker)
+    snapshot.workers = [w for name, pool in pools.items() for w in _workers(pool, answers[name][1])]
+    if path.rollouts is not None:
+        await _add_rollout(snapshot, path.rollouts, totals)
+    for worker in snapshot.workers:
+        if worker.runner not in deployment.remotes:  # Whoever runs a runner server restarts it.
+            worker.restarts, worker.restarted_at = restarted.get(worker.name, (0, None))
     _add_turned_away(snapshot, totals)
     snapshot.key_file_error = path.key_file_error
     snapshot.findings = diagnose(snapshot)
@@ -78,6 +81,20 @@ def worker_count(path: RequestPath, runner_name: str) -> int:
 async def _ask(pool: WorkerPool) -> list[list[Any]]:
     asked = (ask_all(pool.connections, topic, WORKER_TIMEOUT_S) for topic in ("status", "usage"))
     return await asyncio.gather(*asked)
+
+
+async def _add_rollout(
+    snapshot: Snapshot, rollouts: Rollouts, totals: Mapping[Series, list[float]]
+) -> None:
+    if (last := rollouts.last) is None:
+        return
+    snapshot.rollout = last.status(totals)
+    for worker in snapshot.workers:
+        worker.rollout = rollouts.started_by[worker.runner]
+    for pool in rollouts.canary.own_pools if rollouts.canary else ():
+        for worker in _workers(pool, await ask_all(pool.connections, "usage", WORKER_TIMEOUT_S)):
+            worker.rollout, worker.is_canary = last.number, True
+            snapshot.workers.append(worker)
 
 
 def _methods_by_route(path: RequestPath) -> dict[str, str]:
@@ -113,19 +130,17 @@ def _period_s(snapshot: Snapshot, started_at: int) -> int:
     return min(snapshot.at - first + 1, PERIOD_S)
 
 
-def _workers(
-    pool: WorkerPool, deployment: Deployment, answers: list[WorkerStatus | None]
-) -> Iterator[WorkerStatus]:
+def _workers(pool: WorkerPool, answers: list[WorkerStatus | None]) -> Iterator[WorkerStatus]:
     """Those that answered, and what is known of the others. An older release answers None."""
     ready = [each or WorkerStatus(pool.name, None, "ready") for each in answers]
     missing = []
-    for index, socket in enumerate(deployment.sockets.get(pool.name, ()), start=1):
+    for index, socket in enumerate(pool.paths, start=1):
         if all(each.index != index for each in ready):
             missing.append(worker := WorkerStatus(pool.name, index, "silent"))
             if not pool.links.is_up(socket):
                 worker.state = "crash loop" if crash_loops.read([socket]) else "starting"
     yield from sorted(ready + missing, key=lambda each: each.index or 0)
-    if pool.name not in deployment.sockets:
+    if not pool.paths:
         for _ in range(len(pool.connections) - len(ready)):
             yield WorkerStatus(pool.name, None, "silent")
         if not (pool.connections or ready):

@@ -26,6 +26,7 @@ from corkserve.configuration.environment import (
 from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import ConfigurationError, CorkserveException
 from corkserve.framework.application import Application
+from corkserve.framework.rollouts import why_no_rollouts
 from corkserve.framework.startup import startup_report
 from corkserve.framework.startup.grpc_checks import check_grpc
 from corkserve.framework.startup.layout import Layout, lay_out
@@ -86,6 +87,9 @@ def report_plan(
     os.environ[SERVER_FOLDER_VARIABLE] = str(folder)
     application, source = _load(target, role, models)
     layout = lay_out(application, flags, folder, role)
+    if source is None and why_no_rollouts(application, layout.deployment) is None:
+        with_rollouts = dataclasses.replace(layout.deployment, has_rollouts=True)
+        layout = dataclasses.replace(layout, deployment=with_rollouts)
     server = layout.deployment.settings.server
     extra_ports = [] if layout.deployment.hosted else _extra_ports(application, server)
     imported = dict(os.environ)
@@ -103,6 +107,12 @@ def report_plan(
 
         first = pickle.dumps(Revision(source, deployment, models.mode))
         serve = functools.partial(serve_revised_http, source.folder, first)
+    dependencies = None
+    if deployment.has_rollouts:
+        from corkserve.runners.rollouts.messages import FIRST_REVISION
+
+        first = FIRST_REVISION
+        dependencies = {each.name: [d.name for d in each.dependencies] for each in started}
     plan = Plan(
         server=server,
         processes=_api_servers(serve, application, deployment, env),
@@ -112,6 +122,7 @@ def report_plan(
         extra_ports=extra_ports,
         start_patience_s=server.traffic.timeout_s if application.peers else 0,
         revision=first,
+        dependencies=dependencies,
     )
     if source is not None:
         from corkserve.framework.control.main import plan_controller

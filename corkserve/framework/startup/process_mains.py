@@ -8,16 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import os
 import pickle
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from corkserve.configuration.environment import ROLLOUT_VARIABLE
+from corkserve.exceptions import ConfigurationError
 from corkserve.framework.startup.serve_options import Target
 from corkserve.runners.processes.child import Control, die_with_parent
 
 if TYPE_CHECKING:
+    from corkserve.runners.deployment import Deployment
+    from corkserve.runners.description import RunnerDescription
     from corkserve.runners.ray.plan import RayPlan
 
 
@@ -79,5 +84,21 @@ def serve_runner(
     application = enter_target(*target)
     # On Ray it was planned on another host.
     here = dataclasses.replace(pickle.loads(deployment), folder=control.run_folder)
+    if ROLLOUT_VARIABLE in os.environ:
+        here = _in_rollout(here, application.runner(name))
     adopt_limits(here.settings.server.limits)  # IO descriptors read their bodies here.
     run_worker(application.runner(name), index, here, control)
+
+
+def _in_rollout(deployment: Deployment, runner: RunnerDescription) -> Deployment:
+    # A saved model's signatures are its runner's methods, and each needs settings.
+    for each in (runner, *runner.dependencies):
+        methods = {name for name, method in each.methods.items() if not method.is_internal}
+        if changed := methods ^ deployment.settings.runners[each.name].methods.keys():
+            raise ConfigurationError(
+                f"{each.name} has gained or lost methods: {', '.join(sorted(changed))}. That needs "
+                "a restart of the server."
+            )
+    number, sockets = json.loads(os.environ.pop(ROLLOUT_VARIABLE))
+    sockets = {name: tuple(paths) for name, paths in sockets.items()}
+    return dataclasses.replace(deployment, rollout=number, sockets=sockets)

@@ -102,6 +102,9 @@ class Connection(RpcProtocol):
     def is_in_flight(self, message_id: int) -> bool:
         return message_id in self._in_flight
 
+    def methods_in_flight(self) -> set[str]:
+        return {request.method for request in self._in_flight.values()}
+
     def cancel(self, message_id: int) -> None:
         request = self._end(message_id)
         self.send(messages.Cancel(message_id, request is not None and request.has_left))

@@ -76,6 +76,10 @@ class MethodClient:
                 self.router.add(connection)
         self._in_order = InOrder() if self.router is not None and self.router.keeps_order else None
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def capture(self, arguments: dict[str, Any]) -> CapturedArguments:
         """Copy arguments that the caller may change before `start`. Any thread may call this."""
         return CapturedArguments(

@@ -50,9 +50,9 @@ class WorkerPool:
         # Set once all workers have connected. On other hosts they come and go, so one is enough.
         self.all_connected = asyncio.Event()
         self.links = Reconnector(lambda: Connection(self))
-        self._paths = deployment.sockets.get(runner.name, ())
+        self.paths = deployment.sockets.get(runner.name, ())
         self._dials: dict[Hashable, Dial] = (
-            {None: only} if only else {at: functools.partial(dial_unix, at) for at in self._paths}
+            {None: only} if only else {at: functools.partial(dial_unix, at) for at in self.paths}
         )
         self._remote: RemoteWorkers | None = None
         if not self._dials:
@@ -74,11 +74,18 @@ class WorkerPool:
     def can_serve(self) -> bool:
         return bool(self.connections) or time.monotonic() < self._handover_ends_s
 
+    def has_requests(self, with_internal: bool) -> bool:
+        """In flight or waiting. Probes and mounted apps have internal ones."""
+        names = {name for name, method in self.methods.items() if method.has_waiting}
+        names.update(*(each.methods_in_flight() for each in (*self.connections, *self._retired)))
+        own = {name for name, method in self._runner.methods.items() if not method.is_internal}
+        return bool(names if with_internal else names & own)
+
     def why_not_connected(self) -> str:
         """Why no worker is connected, if known: sentences for /readyz, each after a space."""
         if self._remote is not None:
             return self._remote.problem
-        return crash_loops.read(self._paths) + self._wrong_version
+        return crash_loops.read(self.paths) + self._wrong_version
 
     def open(self) -> None:
         if self._is_open:

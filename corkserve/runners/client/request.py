@@ -61,6 +61,8 @@ class ClientRequest:
     follow: messages.TraceContext | None = None
     queue_timeout_s = 0.0  # The longest wait in the queue, for strategies that honour one.
     temp_folder: TempFolder | None = None  # Where a file in the result is written.
+    # Takes the error in place of `on_error`, if its result turns out to be one that cannot be sent.
+    on_unsendable: Callable[[BaseException], None] | None = None
 
     # Only the methods below set the rest.
     connection: RequestConnection | None = None  # The last one that it was sent on.

@@ -66,3 +66,5 @@ class Plan:
     # How long the other workers may go on loading once one has failed, to be named if they fail.
     start_patience_s: float = 0.0
     revision: bytes | None = None  # The first, if its workers will change while it serves.
+    # If that is by rollouts: the runners that each runner calls, with callers first.
+    dependencies: dict[str, list[str]] | None = None

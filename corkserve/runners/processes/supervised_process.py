@@ -12,6 +12,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from corkserve.observability.logs import log
 from corkserve.observability.registry import MmapRegistry
@@ -41,6 +42,8 @@ class SupervisedProcess:
         registry: MmapRegistry | None = None,  # Counts its restarts.
     ) -> None:
         self.plan = plan
+        self.report: Any = None  # What the last process to become ready has reported.
+        self.restart_failure: StartFailure | None = None  # Until a process is ready again.
         self._launch = functools.partial(LocalProcess.start, plan, listener, run_folder)
         self._restarts = RestartMetrics(registry, plan.labels) if registry else None
         self._alive: set[LocalProcess] = set()  # Also those that are starting or retiring.
@@ -116,6 +119,7 @@ class SupervisedProcess:
             self._alive.discard(process)
             raise
         self._serving, self._serving_since_s = process, time.monotonic()
+        self.report, self.restart_failure = report, None
         self._is_serving.set()
         return report
 
@@ -138,7 +142,7 @@ class SupervisedProcess:
     async def _restart(self, delay_s: float, deaths: int) -> None:
         failures = 0
         while True:
-            await _within(delay_s, self._is_serving.wait())  # A rolling restart ends the wait.
+            await within(delay_s, self._is_serving.wait())  # A rolling restart ends the wait.
             async with self._start_lock:
                 if self._serving is not None:
                     return
@@ -147,6 +151,7 @@ class SupervisedProcess:
                 try:
                     await self._start()
                 except StartFailure as failure:
+                    self.restart_failure = failure
                     failures += 1
                     delay_s = _delay_s(failures + 2, _LONGEST_DELAY_AFTER_FAILED_START_S)
                     crash_loop = self._report_crash_loop(deaths + failures)
@@ -168,7 +173,7 @@ class SupervisedProcess:
         """Wait for it to exit while `is_current()`, kill it if it hangs, and say how it ended."""
         hung = ""
         while is_current():
-            if await _within(_WATCHDOG_CHECK_S, process.ended()):
+            if await within(_WATCHDOG_CHECK_S, process.ended()):
                 self._alive.discard(process)
                 return hung or await process.ended()
             if process.is_hung():
@@ -178,7 +183,7 @@ class SupervisedProcess:
 
     async def _stop(self, process: LocalProcess, timeout_s: float) -> None:
         process.stop()
-        if not await _within(timeout_s, self._watch(process)):
+        if not await within(timeout_s, self._watch(process)):
             log.warning("%s outlasted timeout_graceful_shutdown, and is killed.", self.plan.name)
             process.kill()
             await self._watch(process)
@@ -219,7 +224,7 @@ async def start_all(processes: Sequence[SupervisedProcess], patience_s: float = 
             raise result
 
 
-async def _within(timeout_s: float, work: Awaitable[object]) -> bool:
+async def within(timeout_s: float, work: Awaitable[object]) -> bool:
     """Return whether `work` ended in time. Before 3.12, `wait_for` can swallow a cancellation."""
     task = asyncio.ensure_future(work)
     try:

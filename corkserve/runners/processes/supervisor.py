@@ -19,6 +19,7 @@ from typing import cast
 
 from corkserve.observability.logs import log, set_log_format
 from corkserve.observability.registry import MmapRegistry
+from corkserve.runners import pin_files
 from corkserve.runners.processes import sockets
 from corkserve.runners.processes.child import Control
 from corkserve.runners.processes.launcher import LocalProcess, StartFailure
@@ -115,6 +116,7 @@ class Supervisor:
         folder.add_metrics(plan.metrics_folder, len(plan.processes) + 2)
         registry = stack.enter_context(contextlib.closing(MmapRegistry(plan.metrics_folder)))
         add = functools.partial(self._add, folder, registry)
+        processes = [*map(add, plan.processes)]
         if plan.revision is not None:
             from corkserve.runners.revisions.keeper import RevisionKeeper
 
@@ -122,14 +124,21 @@ class Supervisor:
             keeper = RevisionKeeper(plan.revision, server, folder, add, remove)
             await keeper.open()
             stack.callback(keeper.close)
-        await start_all([*map(add, plan.processes)], plan.start_patience_s)
+        if plan.dependencies is not None:
+            from corkserve.runners.rollouts.manager import RolloutManager
+
+            workers = [each for each in processes if each.plan.is_worker]
+            manager = RolloutManager(keeper, folder, workers, plan.dependencies)
+            await manager.open()
+            stack.callback(manager.close)
+        await start_all(processes, plan.start_patience_s)
         folder.restore()  # This opens the files that they made, to be able to restore them.
         if on_started is not None:
             await on_started()
         log.info("\n".join([*summary, *plan.summary]))
         if self._on_serving is not None:
             self._on_serving(url)
-        await self._restart_on_request()
+        await self._restart_on_request(folder.path)
 
     def _add(
         self, folder: RunFolder, registry: MmapRegistry, plan: ProcessPlan
@@ -157,11 +166,18 @@ class Supervisor:
             planner.kill()
         return plan
 
-    async def _restart_on_request(self) -> None:
+    async def _restart_on_request(self, folder: Path) -> None:
         manager = next((each for each in self._processes if each.plan.manages_workers), None)
         while await self._wants_restart.wait():
             self._wants_restart.clear()
             log.info("Replacing the workers, one at a time.")
+            if pins := pin_files.read(folder):
+                log.warning(
+                    "SIGHUP keeps `latest` at %s. To serve another version, run "
+                    "`corkserve rollout start %s`, or restart the server.",
+                    ", ".join(pin_files.as_tags(pins)),
+                    next(iter(pins)) if len(pins) == 1 else "NAME",
+                )
             if manager is not None:
                 manager.restart_workers()
                 continue

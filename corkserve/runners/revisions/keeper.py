@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import CorkserveException
@@ -40,7 +40,7 @@ class RevisionKeeper:
         self._current = 0, revision
         self._settings = settings
         self._folder = folder
-        self._add, self._remove = add, remove
+        self.add, self._remove = add, remove
         self._workers: dict[str | None, SupervisedProcess] = {}  # By socket.
         self._published: frozenset[str] = frozenset()
         # The last revision that each follower has switched to, and the last that it has drained.
@@ -61,6 +61,29 @@ class RevisionKeeper:
         for task in self._tasks:
             task.cancel()
 
+    async def switch_to(self, revision: bytes) -> int:
+        """Returns its number, once every follower has it."""
+        number = self._current[0] + 1
+        self._current = number, revision
+        for follower in self._followers:
+            follower.send(self._current)
+        await self._in_time(self.wait_until_all_have(SWITCHED, number))
+        for follower in self._followers:
+            follower.send(SWITCHED)
+        return number
+
+    async def wait_until_all_have(self, stage: str, number: int) -> None:
+        async with self._progress:
+            await self._progress.wait_for(
+                lambda: all(reached[stage] >= number for reached in self._followers.values())
+            )
+
+    async def retire(self, workers: Sequence[SupervisedProcess]) -> None:
+        timeout_s = self._settings.graceful_shutdown_s + HOOKS_S
+        await asyncio.gather(*(worker.stop(timeout_s) for worker in workers))
+        for worker in workers:
+            self._remove(worker)
+
     async def _answer(self, channel: Channel) -> None:
         with contextlib.closing(channel), contextlib.suppress(*LOST):
             request = await channel.receive()
@@ -75,7 +98,7 @@ class RevisionKeeper:
         async def start() -> None:
             try:
                 for plan in plans:
-                    self._workers[plan.socket_path] = self._add(plan)
+                    self._workers[plan.socket_path] = self.add(plan)
                 await start_all([self._workers[plan.socket_path] for plan in plans])
             except CorkserveException as error:
                 path = error.socket_path if isinstance(error, StartFailure) else None
@@ -93,16 +116,11 @@ class RevisionKeeper:
         await self._retire({plan.socket_path for plan in plans} - self._published)
 
     async def _publish(self, request: Publish, channel: Channel) -> None:
-        number = self._current[0] + 1
-        self._current = number, request.revision
         dropped, self._published = self._published - request.sockets, request.sockets
-        for follower in self._followers:
-            follower.send(self._current)
-        await self._wait_until_all_have(SWITCHED, number)
-        for each in (*self._followers, channel):
-            each.send(SWITCHED)
+        number = await self.switch_to(request.revision)
+        channel.send(SWITCHED)
         if dropped:
-            await self._wait_until_all_have(DRAINED, number)
+            await self._in_time(self.wait_until_all_have(DRAINED, number))
             await self._retire(dropped)
         channel.send(DRAINED)
 
@@ -122,21 +140,10 @@ class RevisionKeeper:
         async with self._progress:
             self._progress.notify_all()
 
-    async def _wait_until_all_have(self, stage: str, number: int) -> None:
+    async def _in_time(self, wait: Awaitable[None]) -> None:
         """A follower that is hung holds a change up only until its requests have timed out."""
-
-        async def wait() -> None:
-            async with self._progress:
-                await self._progress.wait_for(
-                    lambda: all(reached[stage] >= number for reached in self._followers.values())
-                )
-
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(wait(), self._settings.traffic.timeout_s)
+            await asyncio.wait_for(wait, self._settings.traffic.timeout_s)
 
     async def _retire(self, sockets: Iterable[str | None]) -> None:
-        workers = [self._workers.pop(path) for path in sockets if path in self._workers]
-        timeout_s = self._settings.graceful_shutdown_s + HOOKS_S
-        await asyncio.gather(*(worker.stop(timeout_s) for worker in workers))
-        for worker in workers:
-            self._remove(worker)
+        await self.retire([self._workers.pop(path) for path in sockets if path in self._workers])

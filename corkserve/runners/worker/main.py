@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 
+from corkserve.runners import loaded_models
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.description import RunnerDescription
 from corkserve.runners.processes.child import Control
@@ -24,7 +25,7 @@ def run_worker(
     def on_ready() -> None:
         gc.freeze()  # A full collection over a loaded model's objects would stall a batch.
         _keep_freed_memory()
-        control.ready(on_stop=worker.stop)
+        control.ready(on_stop=worker.stop, value=loaded_models.latest())
 
     worker.run(control.listener(), on_ready)
 

@@ -245,6 +245,8 @@ class Worker:
         labels = identity_labels(self.deployment.service_name, runner.name)
         if runner.kind == "service":
             labels["service_name"] = runner.shown_name or runner.name
+        if self.deployment.rollout:  # Its gauges must not add to those of the other side.
+            labels["rollout"] = str(self.deployment.rollout)
         return labels
 
     def _stats(

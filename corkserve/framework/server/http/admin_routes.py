@@ -1,4 +1,4 @@
-"""The routes for operators: the status page, live changes and profiles."""
+"""The routes for operators: the status page, live changes, profiles and rollouts."""
 
 from __future__ import annotations
 
@@ -32,6 +32,9 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 # A mounted app that has one of these paths keeps it. Both are also served under /corkserve.
 SHORT_PATHS = ("/status", "/status.json")
+_ROLLOUT_ACTIONS = dict.fromkeys(("start", "share", "promote", "rollback"), "POST") | {
+    "status": "GET"
+}
 _NO_STORE = {"cache-control": "no-store"}
 
 
@@ -67,6 +70,11 @@ class AdminRoutes:
             for name, handler in (("batching", self._change), ("profile", self._profile)):
                 guarded = functools.partial(self._as_admin, handler)
                 routes.append(Route(f"{prefix}/corkserve/{name}", guarded, methods=["POST"]))
+            for action, method in _ROLLOUT_ACTIONS.items():
+                guarded = functools.partial(self._as_admin, functools.partial(self._roll, action))
+                routes.append(
+                    Route(f"{prefix}/corkserve/rollout/{action}", guarded, methods=[method])
+                )
         return routes
 
     async def _page(self, root: str, _request: Request) -> Response:
@@ -97,6 +105,11 @@ class AdminRoutes:
             return _json({"error": str(error)}, 400)
         except CorkserveException as error:
             return _json({"error": str(error)}, error.error_code)
+
+    async def _roll(self, action: str, request: Request) -> Response:
+        from corkserve.framework.server.http import rollout_routes
+
+        return _json(await rollout_routes.answer(self._path, action, request))
 
     async def _change(self, request: Request) -> Response:
         from corkserve.configuration.changes import change_batching

@@ -29,8 +29,7 @@ from corkserve.framework.server.tokens import Tokens
 from corkserve.framework.server.tracker import RequestTracker
 from corkserve.framework.web import Mount
 from corkserve.observability.logs import log
-from corkserve.runners.client.method_client import MethodClient
-from corkserve.runners.client.request import ClientRequest, timed_out
+from corkserve.runners.client.request import ClientRequest, Starter, timed_out
 from corkserve.runners.rpc.messages import ResponseHead
 
 
@@ -47,7 +46,7 @@ class MountProxy:
     """Finds the mounted app for a path, and relays its ASGI messages."""
 
     def __init__(
-        self, mounts: Sequence[Mount], method: MethodClient, tracker: RequestTracker, tokens: Tokens
+        self, mounts: Sequence[Mount], method: Starter, tracker: RequestTracker, tokens: Tokens
     ) -> None:
         self._mounts = [routing.Mount(mount.path, mount.app) for mount in mounts]
         self._method = method

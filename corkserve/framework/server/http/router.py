@@ -56,7 +56,7 @@ class HttpRouter:
         self.starlette = Starlette(routes=routes, lifespan=lambda _: path.running())
         self._mounts = None
         if application.mounts:
-            method = path.pools[application.entry.name].methods[MOUNT_METHOD]
+            method = path.starter(application.entry.name, MOUNT_METHOD)
             self._mounts = MountProxy(application.mounts, method, path.tracker, path.tokens)
         self._v2: V2Routes | None = None
         self._method_paths: dict[str, str] = {}  # Each method's own path, by its v2 paths.

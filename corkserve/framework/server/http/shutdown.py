@@ -42,7 +42,7 @@ class GracefulShutdown:
         self.refuses_requests = False
         self.grpc: GrpcServer | None = None
         self._tracker = path.tracker
-        self._pools = path.pools.values()
+        self._pools = path.all_pools
         self._close_fast_routes = close_fast_routes
 
     async def run(self, delay_s: float, grace_s: float) -> float:
@@ -67,7 +67,7 @@ class GracefulShutdown:
         if count := self._tracker.in_flight:
             log.warning("Ending %d requests that outlasted timeout_graceful_shutdown.", count)
         text = f"The server shut down before it could answer, after {grace_s:g} s of grace."
-        for pool in self._pools:
+        for pool in self._pools():
             pool.fail_all(Overloaded(text, reason=_REASON))
 
 

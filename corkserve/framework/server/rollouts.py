@@ -1,0 +1,172 @@
+"""Keeps an API server on the supervisor's rollout, and passes commands to the supervisor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import pickle
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from corkserve.exceptions import CorkserveException, Overloaded
+from corkserve.framework.application import Application
+from corkserve.framework.server.health import HealthChecker
+from corkserve.observability.metrics import identity_labels
+from corkserve.observability.registry import MmapRegistry
+from corkserve.observability.rollouts import SIDES, SideMetrics
+from corkserve.runners.client.pool import WorkerPool
+from corkserve.runners.client.request import Starter
+from corkserve.runners.deployment import Deployment
+from corkserve.runners.revisions.follower import Drain, follow, next_pools
+from corkserve.runners.revisions.messages import LOST, ask
+from corkserve.runners.rollouts.canary import Canary, SharedMethod
+from corkserve.runners.rollouts.messages import (
+    SOCKET,
+    Command,
+    Revision,
+    RollBack,
+    Rollout,
+    Sockets,
+)
+
+_READY_CHECK_S = 1.0
+_DRAIN_CHECK_S = 0.05
+
+
+class _Switch:
+    """A `Starter` whose `start` is that of another, so that it adds no call to a request."""
+
+    def __init__(self, target: Starter) -> None:
+        self.start = target.start
+
+
+class Rollouts:
+    """Points the entry's methods at the stable workers, or at both sides of a rollout."""
+
+    def __init__(
+        self,
+        application: Application,
+        deployment: Deployment,
+        pools: Mapping[str, WorkerPool],
+        registry: MmapRegistry,
+        revise: Callable[[Application, Deployment, Mapping[str, WorkerPool]], None],
+    ) -> None:
+        """`revise` is told which workers are the stable ones."""
+        self.last: Rollout | None = None
+        self.canary: Canary | None = None
+        self.started_by: Mapping[str, int] = {}  # For each runner's stable workers, a rollout or 0.
+        self._application, self._entry = application, application.entry
+        self._deployment, self._pools = deployment, dict(pools)
+        self._registry, self._revise = registry, revise
+        methods = pools[self._entry.name].methods
+        self._switches = {name: _Switch(client) for name, client in methods.items()}
+        self._draining: set[WorkerPool] = set()
+        self._has_revision = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def starter(self, method: str) -> Starter:
+        return self._switches[method]
+
+    def other_pools(self) -> list[WorkerPool]:
+        """Those that may have requests, and are not the request path's own."""
+        return [*(self.canary.own_pools if self.canary else ()), *self._draining]
+
+    async def begin(self) -> None:
+        """Returns on the current workers, which an API server needs if it replaces another."""
+        self._spawn(follow(self._deployment.folder, self._switch))
+        await self._has_revision.wait()
+
+    async def send(self, command: Command) -> Rollout:
+        """Returns once every API server has the change."""
+        try:
+            path = self._deployment.folder / SOCKET
+            with contextlib.closing(await ask(path, command)) as supervisor:
+                answer: Rollout | CorkserveException = await supervisor.receive()
+        except LOST:
+            raise Overloaded("The server is shutting down.", reason="shutting_down") from None
+        if isinstance(answer, CorkserveException):
+            raise answer
+        return answer
+
+    async def why_canary_is_not_ready(self) -> str | None:
+        if self.canary is None:
+            return "It is loading."
+        return await HealthChecker(self._deployment, self.canary.pools).why_not_ready()
+
+    async def _switch(self, data: bytes) -> Drain:
+        revision: Revision = pickle.loads(data)
+        rollout, ended, dropped = revision.rollout, None, set[WorkerPool]()
+        if rollout is not None and rollout.state == "serving" and self.canary is not None:
+            self.canary.share = rollout.asked.share
+        elif rollout is not None:
+            ended, dropped = self.canary, await self._use_stable(revision.sockets, rollout)
+            if rollout.state == "serving":
+                await self._add_canary(rollout)
+        self.last, self.started_by = rollout, revision.started_by
+        self._has_revision.set()
+        return functools.partial(self._drain, ended, dropped)
+
+    async def _use_stable(self, sockets: Sockets, rollout: Rollout) -> set[WorkerPool]:
+        """Send all requests to these workers. Returns the pools that get no more."""
+        before = {*self._pools.values(), *(self.canary.own_pools if self.canary else ())}
+        if self.canary is not None and rollout.state == "promoted":
+            pools = dict(self.canary.pools)
+        else:
+            pools = await self._pools_at(sockets)
+        self._deployment = dataclasses.replace(self._deployment, sockets=sockets)
+        self._pools, self.canary = pools, None
+        self._revise(self._application, self._deployment, pools)
+        for name, switch in self._switches.items():
+            switch.start = pools[self._entry.name].methods[name].start
+        self._draining |= (dropped := before - {*pools.values()})
+        return dropped
+
+    async def _pools_at(self, sockets: Sockets) -> dict[str, WorkerPool]:
+        there = dataclasses.replace(self._deployment, sockets=sockets)
+        return await next_pools(self._pools, self._deployment, self._application.runners, there)
+
+    async def _add_canary(self, rollout: Rollout) -> None:
+        def roll_back(reason: str) -> None:
+            self._spawn(self._roll_back(RollBack(rollout.number, reason)))
+
+        labels = identity_labels(self._deployment.service_name, None)
+        labels["rollout"] = str(rollout.number)
+        metrics = [SideMetrics(self._registry, {**labels, "side": side}) for side in SIDES]
+        pools = await self._pools_at(rollout.sockets)
+        canary = self.canary = Canary(rollout.asked, self._pools, pools, metrics, roll_back)
+        canary.is_ready = await self.why_canary_is_not_ready() is None
+        for name, switch in self._switches.items():
+            # A mounted app may keep a session in its worker, so it moves only with a promotion.
+            if not self._entry.methods[name].is_internal:
+                switch.start = SharedMethod(canary, self._entry, name).start
+        self._spawn(self._watch_readiness(canary))
+
+    async def _watch_readiness(self, canary: Canary) -> None:
+        while True:
+            await asyncio.sleep(_READY_CHECK_S)
+            if self.canary is not canary:
+                return
+            canary.is_ready = await self.why_canary_is_not_ready() is None
+
+    async def _roll_back(self, command: RollBack) -> None:
+        with contextlib.suppress(CorkserveException):  # Another API server has come first.
+            await self.send(command)
+
+    async def _drain(self, canary: Canary | None, dropped: set[WorkerPool]) -> None:
+        """Requests get all the time that they need. A mounted app's WebSocket may never end."""
+        mounts_end_s = time.monotonic() + self._deployment.settings.server.traffic.timeout_s
+        if canary is not None:
+            await canary.end()
+        while any(pool.has_requests(time.monotonic() < mounts_end_s) for pool in dropped):
+            await asyncio.sleep(_DRAIN_CHECK_S)
+        for pool in dropped:
+            pool.fail_all(Overloaded("A rollout has replaced its worker.", reason="shutting_down"))
+            await pool.close()
+        self._draining -= dropped
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)

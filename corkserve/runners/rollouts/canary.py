@@ -1,0 +1,129 @@
+"""An API server's part of a rollout: it shares the requests out, and judges the canary."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from corkserve.configuration.settings import BatchingSettings
+from corkserve.dispatcher.canary import CanaryShare, ErrorBound, Tally
+from corkserve.observability.rollouts import SideMetrics
+from corkserve.runners.client.pool import WorkerPool
+from corkserve.runners.client.request import ClientRequest, Starter
+from corkserve.runners.description import RunnerDescription
+from corkserve.runners.rollouts.messages import Start
+from corkserve.runners.rollouts.request import RolloutRequest
+
+Pools = Mapping[str, WorkerPool]  # By runner.
+
+_CHECK_S = 0.05
+# A request is overdue after this many times the stable side's slowest answer, and this long.
+_OVERDUE_FACTOR, _SOONEST_OVERDUE_S = 4, 1.0
+
+
+class Canary:
+    """The canary's workers and the stable ones, for as long as any request may need both."""
+
+    def __init__(
+        self,
+        asked: Start,
+        stable_pools: Pools,
+        pools: Pools,
+        metrics: Sequence[SideMetrics],
+        on_failed: Callable[[str], None],
+    ) -> None:
+        """`metrics` are the stable side's and its own. `on_failed` is given the reason, once."""
+        self.stable_pools, self.pools, self.metrics = stable_pools, pools, metrics
+        self.share = asked.share
+        self.retries = asked.retries
+        self.is_ready = False  # By its services' own hooks.
+        self.open_requests: set[RolloutRequest] = set()
+        self.own_pools = [pool for name, pool in pools.items() if pool is not stable_pools[name]]
+        self._bound = ErrorBound(asked.max_error_rate)
+        self._on_failed = on_failed
+        self._has_failed = self._has_ended = False
+        self._watching = asyncio.create_task(self._watch_requests())
+
+    @property
+    def can_serve(self) -> bool:
+        return self._is_up and self.is_ready and not self._has_failed
+
+    @property
+    def _is_up(self) -> bool:
+        return all(pool.can_serve for pool in self.own_pools)
+
+    def count(self, is_canary: bool, status: int, duration_s: float) -> None:
+        self.metrics[is_canary].count(status, duration_s)
+        (bound := self._bound).count(is_canary, status >= 500)
+        if is_canary and status >= 500 and not self._has_failed and bound.is_passed:
+            self._has_failed = True
+            self._on_failed(
+                f"It failed {_of(bound.canary)} requests, and the stable side {_of(bound.stable)}."
+            )
+
+    async def end(self) -> None:
+        """It gets no new requests. Returns once those that it has are over."""
+        self._has_ended = True
+        await self._watching
+
+    async def _watch_requests(self) -> None:
+        while self.open_requests or not self._has_ended:
+            await asyncio.sleep(_CHECK_S)
+            now_s, is_down = time.monotonic(), not self._is_up
+            for request in list(self.open_requests):
+                request.check(now_s, is_down)
+                if self._has_ended:
+                    request.abandon()
+
+
+class SharedMethod:
+    """Starts each request to one of the entry's methods on the stable side or on the canary."""
+
+    def __init__(self, canary: Canary, entry: RunnerDescription, method: str) -> None:
+        runner = entry.name
+        self.stable: Starter = canary.stable_pools[runner].methods[method]
+        self.canary: Starter = canary.pools[runner].methods[method]
+        self.open_requests = canary.open_requests
+        self._whole = canary
+        self._share = CanaryShare()
+        self._slowest_s: float | None = None
+        # It may call any private method, and any method of a dependency.
+        settings = [
+            batching
+            for name, pool in canary.pools.items()
+            for each, batching in pool.settings.methods.items()
+            if name != runner or each == method or entry.methods[each].is_private
+        ]
+        self.may_retry = canary.retries and not any(map(_runs_only_once, settings))
+
+    def start(self, request: ClientRequest, arguments: Any, is_plain: bool = False) -> None:
+        is_canary = self._share.picks_next(self._whole.share) and self._whole.can_serve
+        RolloutRequest(self, request, arguments, is_plain, is_canary).start()
+
+    def overdue_s(self, now_s: float, deadline_s: float) -> float:
+        """When the stable side still has half of a request's time, at the latest."""
+        wait_s = (deadline_s - now_s) / 2
+        if self._slowest_s is not None and wait_s < math.inf:
+            wait_s = min(wait_s, max(_OVERDUE_FACTOR * self._slowest_s, _SOONEST_OVERDUE_S))
+        return now_s + wait_s
+
+    def count(self, is_canary: bool, status: int, duration_s: float) -> None:
+        if not is_canary and status < 400:
+            self._slowest_s = max(self._slowest_s or 0, duration_s)
+        self._whole.count(is_canary, status, duration_s)
+
+    def count_retry(self) -> None:
+        self._whole.metrics[True].retries[0] += 1
+
+
+def _runs_only_once(batching: BatchingSettings) -> bool:
+    """Whether its settings say that running a request again does harm."""
+    retries = batching.retry_on_crash
+    return not (batching.isolate_failures if retries is None else retries)
+
+
+def _of(tally: Tally) -> str:
+    return f"{tally.errors} of {tally.requests}"
