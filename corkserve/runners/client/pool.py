@@ -125,6 +125,7 @@ class WorkerPool:
     def on_ready(self, connection: Connection) -> None:
         self._wrong_version = ""
         self.connections.append(connection)
+        self.connections.sort(key=lambda each: each.peer)  # All callers agree on the first.
         if self.all_connected.is_set():
             WorkerPool.changes += 1
         if len(self.connections) >= len(self._dials):
@@ -168,7 +169,8 @@ class WorkerPool:
 
     def _client(self, method: MethodDescription) -> MethodClient:
         sends_files = self.wants_files and self._remote is not None  # On one host, a path will do.
-        parts = self.name, method, self._deployment, self.connections, self.has_choice, sends_files
+        has_choice = self.has_choice and not method.uses_one_worker
+        parts = self.name, method, self._deployment, self.connections, has_choice, sends_files
         if method.stateful is not None:
             from corkserve.runners.client.sticky_client import StickyClient
 
