@@ -47,6 +47,7 @@ nav:
       - composition.md
       - generation.md
       - lifecycle.md
+      - commands.md
       - openai.md
       - huggingface.md
       - clients.md
@@ -55,6 +56,7 @@ nav:
       - runners.md
       - tuning.md
       - monitoring.md
+      - prediction-records.md
       - bundles.md
       - operations.md
       - rollouts.md
