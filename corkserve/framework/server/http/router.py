@@ -232,7 +232,9 @@ class HttpRouter:
             return None
         if scope["type"] != "http" or path not in self._own_paths:
             return self._mounts.find(scope, path)
-        if not (path.endswith(("/", *SHORT_PATHS)) or path in self._inference):
+        prefix = self._application.path_prefix
+        is_short = path in SHORT_PATHS or path.removeprefix(prefix) in SHORT_PATHS
+        if not (path.endswith("/") or is_short or path in self._inference):
             return None
         mount = self._mounts.find(scope, path)
         return mount if mount and mount.has_route else None
