@@ -19,6 +19,7 @@ _CLUTTER = GitIgnoreSpec.from_lines(
     [
         *(".git", ".hg/", ".svn/", ".DS_Store", "*.bundle", "*.bento"),
         *("__pycache__/", ".*_cache/", ".ipynb_checkpoints/", ".tox/", ".venv/"),
+        *("**/data/data.[0-9]*.log*", "**/schema/schema.[0-9]*.log"),  # Records of callers' data.
     ]
 )
 _SECRETS = GitIgnoreSpec.from_lines(

@@ -45,6 +45,12 @@ def test_environments_history_caches_and_stores_stay_out(tmp_path, home):
     assert selected(tmp_path, names) == ["a.py"]
 
 
+def test_the_records_of_monitors_stay_out(tmp_path):
+    records = ["data/data.1.log", "data/data.12.log.2026-03-01", "schema/schema.1.log"]
+    names = ["data/data.1.csv", *(f"monitoring/m/{name}" for name in records)]
+    assert [name for name in selected(tmp_path, names) if name[-1] != "/"] == ["data/data.1.csv"]
+
+
 def test_links_are_followed_but_not_in_circles_and_empty_folders_stay(tmp_path):
     write(tmp_path, {"shared/lib.py": ""})
     (tmp_path / "project/chain/1").mkdir(parents=True)

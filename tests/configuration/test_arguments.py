@@ -15,6 +15,7 @@ from corkserve.cli import main
 from corkserve.cli.options import argument_options
 from corkserve.configuration import arguments
 from corkserve.exceptions import ConfigurationError, InvalidArgument
+from corkserve.framework.startup.planning import _forwarded_variables
 
 SOURCE = """
 import bentoml, pydantic
@@ -106,6 +107,12 @@ def test_every_process_of_a_server_has_them(tmp_path):
     server = corkserve.serve(production=False, port=0, args={"sizes": [1, 2]})
     with server, corkserve.SyncHTTPClient(server.url) as client:
         assert client.request("POST", "/given", json={}).json() == [1, 2]
+
+
+def test_workers_on_ray_are_sent_them_with_their_defaults(tmp_path):
+    (tmp_path / "bentofile.yaml").write_text("args: {a: 1}")
+    arguments.give_arguments({"b": "2"})
+    assert json.loads(_forwarded_variables(tmp_path)["CORKSERVE_ARGUMENTS"]) == {"a": 1, "b": "2"}
 
 
 def test_config_and_kubernetes_import_the_target_with_them():
