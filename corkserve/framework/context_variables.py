@@ -14,6 +14,7 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 from corkserve.configuration.conventions import conventions
@@ -29,7 +30,7 @@ def pack_variables() -> dict[str, bytes]:
     """The values in the current context, by each variable's place."""
     packed = {}
     for variable, value in contextvars.copy_context().items():
-        if place := _place_of(variable):
+        if place := _places(len(sys.modules)).get(variable):
             with contextlib.suppress(Exception):  # A lock or a connection stays in its process.
                 packed[place] = pickle.dumps(value)
     return packed
@@ -71,16 +72,22 @@ def _bind(method: MethodDescription, instance: Any) -> Callable[..., Any]:
     return call if method.is_async else generate if method.is_stream else call_in_copy
 
 
-@functools.lru_cache(maxsize=1024)
-def _place_of(variable: contextvars.ContextVar[Any]) -> str | None:
-    """Like "auth:user", for one at the top level of a module or of a class that is there."""
+@functools.lru_cache(maxsize=1)
+def _places(_module_count: int) -> dict[contextvars.ContextVar[Any], str]:
+    """Like "auth:user", for each one at the top level of a module or of a class that is there."""
+    places: dict[contextvars.ContextVar[Any], str] = {}
     for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] in _LOCAL_PACKAGES:
-            continue
-        for name, value in list(getattr(module, "__dict__", {}).items()):
-            if value is variable:
-                return f"{module_name}:{name}"
+        if module_name.partition(".")[0] not in _LOCAL_PACKAGES:
+            for name, value in _attributes(module, module_name):
+                if type(value) is contextvars.ContextVar:
+                    places.setdefault(value, f"{module_name}:{name}")
+    return places
+
+
+def _attributes(module: object, module_name: str) -> Iterator[tuple[str, object]]:
+    """Asks no object anything, since a lazy module or a proxy would do its work."""
+    if issubclass(type(module), ModuleType):
+        for name, value in list(object.__getattribute__(module, "__dict__").items()):
+            yield name, value
             if issubclass(type(value), type) and vars(value).get("__module__") == module_name:
-                for attribute in (key for key, each in vars(value).items() if each is variable):
-                    return f"{module_name}:{name}.{attribute}"
-    return None
+                yield from ((f"{name}.{key}", each) for key, each in list(vars(value).items()))

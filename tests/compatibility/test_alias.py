@@ -109,6 +109,43 @@ def test_one_call_gives_a_script_every_public_name(tmp_path):
     assert "BentoML's module bentoml._internal.cloud is not supported" in last
 
 
+def test_a_projects_own_tests_need_only_that_call(tmp_path):
+    """In the legacy style, whose functions see middleware's variables too."""
+    service = """
+        import contextvars
+        import bentoml
+        from bentoml.io import Text
+
+        class Request:
+            path = contextvars.ContextVar("path")
+
+        def remember(app):
+            async def call(scope, receive, send):
+                Request.path.set(scope.get("path"))
+                await app(scope, receive, send)
+            return call
+
+        svc = bentoml.Service("paths")
+        svc.add_asgi_middleware(remember)
+
+        @svc.api(input=Text(), output=Text())
+        def where(text):
+            return text + Request.path.get()
+    """
+    test = """
+        from service import svc
+        from starlette.testclient import TestClient
+
+        def test_where():
+            with TestClient(svc.asgi_app) as client:
+                assert client.post("/where", content="at ").text == "at /where"
+    """
+    conftest = "import corkserve\ncorkserve.alias_bentoml()"
+    write(tmp_path, {"service.py": service, "test_it.py": test, "conftest.py": conftest})
+    done = python(tmp_path, "-m", "pytest", "--disable-plugin-autoload")
+    assert "1 passed" in done.stdout, done.stdout + done.stderr
+
+
 def test_the_call_is_refused_once_the_real_one_is_imported(tmp_path):
     write(tmp_path, INSTALLED)
     done = python(tmp_path, "-c", "import bentoml, corkserve; corkserve.alias_bentoml()")

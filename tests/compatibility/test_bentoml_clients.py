@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.peers import python_of
-from tests.support.differential import bentoml_environment, for_corkserve
+from tests.support.differential import bentoml_environment
 from tests.support.serving import PATIENCE_S, serve_source
 
 pytestmark = pytest.mark.full
@@ -66,7 +66,7 @@ EXPECTED = {
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clients")
-    source = for_corkserve(Path(__file__).with_name("shop.py").read_text())
+    source = Path(__file__).with_name("shop.py").read_text()
     with serve_source(source, folder) as server:
         output = subprocess.check_output(
             [python_of("bentoml"), "-c", CALLER, server.url, json.dumps(list(EXPECTED))],

@@ -13,6 +13,15 @@ from tests.support.signals import suspend
 from tests.support.tls import certificate
 
 IMPATIENT = "runners.heartbeat_timeout_s=1.5"
+FOR_BENTOML = """
+import bentoml
+
+@bentoml.service
+class Theirs:
+    @bentoml.api
+    def names(self) -> list:
+        return [__name__, float("nan")]
+"""
 
 
 def wait_for_workers(api, count):
@@ -42,6 +51,22 @@ def check_every_kind_of_call(api):
     assert reply.content == npy(array * 2)
     assert api.post("/shout", files={"file": ("a.txt", b"hello")}).text == "HELLO"
     assert api.post("/count", {"to": 100}).text == "".join(f"{n}," for n in range(100))
+
+
+def write_for_bentoml(folder):
+    """In a folder that is no package, so every process must import it by the same name."""
+    (folder / "src").mkdir()
+    (folder / "src/theirs.py").write_text(FOR_BENTOML)
+    return "src/theirs.py:Theirs"
+
+
+@pytest.mark.full
+def test_source_for_bentoml_runs_on_a_runner_server(servers):
+    target = write_for_bentoml(servers.folder)
+    runner = servers.runner("a", runner="Theirs", target=target)
+    api = servers.api(runner.address, runner="Theirs", target=target)
+    assert api.post("/names", {}).json() == ["src.theirs", None]
+    assert all("written for BentoML" in each.log for each in (runner, api))
 
 
 def test_one_port_leads_to_every_worker_and_to_the_runners_own_pages(servers):

@@ -10,7 +10,7 @@ import pytest
 
 import corkserve
 from tests.hosts.test_identity import REQUEST
-from tests.hosts.test_loopback import check_every_kind_of_call, wait_for_workers
+from tests.hosts.test_loopback import check_every_kind_of_call, wait_for_workers, write_for_bentoml
 from tests.support.callers import Callers
 from tests.support.ray_cluster import Cluster
 from tests.support.serving import wait_until
@@ -193,6 +193,12 @@ def test_an_app_or_a_model_keeps_the_name_of_its_folder(cluster, serve, servers)
         assert reply.json()["outputs"][0]["data"] == [2]
         assert server.stop() == 0
     assert_nothing_is_left(cluster)
+
+
+def test_source_for_bentoml_runs_on_a_node(cluster, serve, servers):
+    cluster.add_node(cpus=0), cluster.add_node(cpus=1)
+    server = serve(write_for_bentoml(servers.folder))
+    assert server.post("/names", {}).json() == ["src.theirs", None]
 
 
 def test_latest_keeps_its_meaning_for_a_new_actor(cluster, serve, servers, network):

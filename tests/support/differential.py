@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -14,11 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.peers import python_of
 from tests.support.serving import PATIENCE_S, serve_source, wait_until
-
-
-def for_corkserve(source):
-    source = re.sub(r"(?m)^import bentoml$", "import corkserve as bentoml", textwrap.dedent(source))
-    return re.sub(r"(?m)^from bentoml\b", "from corkserve", source)
 
 
 def bentoml_environment(folder):

@@ -63,5 +63,5 @@ def _module(name: str) -> ModuleType:
 def _lazy_module(name: str, look_up: Callable[[str], Any]) -> ModuleType:
     module = _LazyModule(name)
     spec = ModuleSpec(name, FINDER, loader_state=module, is_package=True)
-    vars(module).update(__spec__=spec, __path__=[], __getattr__=look_up, __corkserve_alias__=True)
+    vars(module).update(__spec__=spec, __path__=[], __getattr__=look_up)
     return module

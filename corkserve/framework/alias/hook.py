@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from corkserve.configuration.conventions import BENTOML, adopt_conventions
+from corkserve.configuration.conventions import BENTOML, adopt_conventions, conventions
 from corkserve.exceptions import StateException
 from corkserve.framework.alias import names
 from corkserve.observability.logs import log_unhandled_records
@@ -32,7 +32,7 @@ def alias_bentoml() -> None:
     """
     from corkserve.framework.alias.finder import FINDER
 
-    if FINDER in sys.meta_path:
+    if is_aliased():
         return
     if "bentoml" in sys.modules:
         raise StateException(
@@ -50,8 +50,7 @@ def alias_bentoml() -> None:
 
 
 def is_aliased() -> bool:
-    """Whether this process has imported corkserve under the name `bentoml`."""
-    return "__corkserve_alias__" in getattr(sys.modules.get("bentoml"), "__dict__", ())
+    return conventions() is BENTOML
 
 
 @contextlib.contextmanager
