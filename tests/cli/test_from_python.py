@@ -39,6 +39,7 @@ def test_it_is_ready_on_return_and_stops_cleanly(tmp_path):
     server.stop()
 
 
+@pytest.mark.full
 def test_a_script_serves_its_own_class_and_takes_the_server_with_it_when_killed(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

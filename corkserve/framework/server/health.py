@@ -59,13 +59,16 @@ class HealthChecker:
         for pool in pools:
             if not pool.can_serve:
                 return f"{pool.name} has no worker that is ready.{pool.why_not_connected()}"
-        hooks = [probes.IS_READY, *[probes.ARE_REMOTES_READY] * self._asks_all]
+        hooks = [probes.IS_COMMAND_READY, probes.IS_READY]
+        hooks += [probes.ARE_REMOTES_READY] * self._asks_all
         answers = await self._ask_all(pools, hooks)
         # One bad host among many must not take every API server out of service.
         passed = {(name, hook) for name, hook, answer in answers if answer is True}
         for name, hook, answer in answers:
             if (name, hook) in passed and (self._is_on_ray or name in self._in_runner_servers):
                 continue
+            if hook == probes.IS_COMMAND_READY and answer is not True:
+                return f"The command of {name} is not ready."
             if hook == probes.ARE_REMOTES_READY and answer is not True:
                 return f"A service that {name} reaches by URL is not ready."
             if answer is _NO_ANSWER:
