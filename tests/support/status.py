@@ -15,7 +15,9 @@ def snapshot_of(server):
     pytest.fail("a worker does not report")
 
 
-def findings_of(server, name):
+def findings_of(server, name, may_be_silent=False):
     """By id. `name` is a method's, with or without its runner's, or a runner's."""
-    found = snapshot_of(server)["findings"]
+    found = (server.get("/status.json").json() if may_be_silent else snapshot_of(server))[
+        "findings"
+    ]
     return {each["id"]: each for each in found if f".{each['method']}".endswith(f".{name}")}

@@ -75,15 +75,26 @@ def diagnose(snapshot: Snapshot) -> list[Finding]:
 
 
 def _check(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:
-    skipped: Container[object] = (
-        _NOT_FOR_SEQUENCES if method.max_sequences else _NOT_FOR_STEPS if method.is_step else ()
-    )
+    skipped = _checks_not_for(method)
     for of_service in (*setup.CHECKS, *sequences.CHECKS):
         if of_service not in skipped:
             yield from of_service(method, snapshot)
     for of_traffic in (*overlap.CHECKS, *composition.CHECKS, *load.CHECKS):
         if method.activity is not None and of_traffic not in skipped:
             yield from of_traffic(method, method.activity)
+
+
+def _checks_not_for(method: MethodStatus) -> Container[object]:
+    if method.max_sequences or method.is_step:
+        return _NOT_FOR_SEQUENCES if method.max_sequences else _NOT_FOR_STEPS
+    # A Triton model's config.pbtxt can leave a setting with no effect, or offer a better way.
+    skipped: set[object] = set()
+    slots, is_alone = method.stateful_slots, method.lacks_dynamic_batching
+    if is_alone or (slots and slots <= method.max_batch_size):
+        skipped.add(composition.at_the_cap)
+    if slots or (is_alone and method.max_batch_size > 1):
+        skipped.add(overlap.could_overlap)
+    return skipped
 
 
 def _as_alternative(finding: Finding) -> Finding:

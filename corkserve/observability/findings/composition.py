@@ -68,7 +68,7 @@ def never_overlap(method: MethodStatus, activity: Activity) -> Iterator[Finding]
             f"Each of the last {recent.requests} requests found its worker idle, so there was "
             "nothing to batch it with.",
             "No setting helps. Send requests concurrently, or several rows in each. "
-            "`corkserve bench --concurrency 1,8,64` shows what that gains.",
+            "`corkserve bench URL --concurrency 1,8,64` shows what that gains.",
         )
 
 

@@ -13,10 +13,10 @@ _FAILING_SHARE = 0.01
 _FIXES = {
     "DeadlineExceeded": "They outlasted traffic.timeout. Raise it, or add workers if they waited.",
     "WorkerLost": "Their worker died. The server's log says how.",
-    "RowCountError": "Return one row for each row that the method is given.",
+    "BatchSizeMismatch": "Return one row for each row that the method is given.",
 }
 _SEE_THE_LOG = "The server's log has each traceback, under the X-BentoML-Request-ID of its reply."
-_SEE_THE_CODE = "Your code or a mounted app chose that status. If it raised, see the server's log."
+_SEE_THE_CODE = "See the code that chose that status. If a mounted app raised, see the log."
 
 
 def health_of(snapshot: Snapshot) -> Health:
