@@ -266,6 +266,37 @@ def test_a_folder_is_imported_again_only_if_it_has_changed(tmp_path):
         corkserve.transformers.import_model("other", folder)
 
 
+OWN_CODE = """
+import transformers
+
+class Mine(transformers.BertModel):
+    def forward(self, text):
+        return text.upper()
+"""
+SAVE_OWN_CODE = """
+import corkserve, transformers
+model = transformers.AutoModel.from_pretrained("source", trust_remote_code=True)
+corkserve.transformers.save_model("saved", model)
+"""
+
+
+def test_a_model_with_code_of_its_own_loads_in_another_process(tmp_path, monkeypatch):
+    model = trained.bert("BertModel")
+    model.config.auto_map = {"AutoModel": "mine.Mine"}
+    model.save_pretrained(tmp_path / "source")
+    (tmp_path / "source" / "mine.py").write_text(OWN_CODE)
+    env = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "theirs"), "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", SAVE_OWN_CODE], env=env, cwd=tmp_path, check=True)
+    corkserve.transformers.import_model("imported", tmp_path / "source", trust_remote_code=True)
+    shutil.rmtree(tmp_path / "source")
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "ours")
+    )
+    for name in ("saved", "imported"):
+        saved = corkserve.transformers.get(name).with_options(kwargs={"trust_remote_code": True})
+        assert local(saved).run("cork") == "CORK"
+
+
 def test_a_model_is_imported_from_the_hub_once():
     source = "sentence-transformers/all-MiniLM-L6-v2"
     saved = corkserve.transformers.import_model("mini", source, sync_with_hub_version=True)

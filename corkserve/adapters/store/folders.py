@@ -100,6 +100,19 @@ def _remove_abandoned(staging: Path) -> None:
                 shutil.rmtree(folder)
 
 
+def copy_into(staged: Path, source: Path) -> None:
+    """Copy what a folder holds, following links. The copy is writable even if `source` is not."""
+    shutil.copytree(
+        source,
+        staged,
+        ignore=shutil.ignore_patterns(".git"),
+        copy_function=shutil.copyfile,
+        dirs_exist_ok=True,
+    )
+    for folder, _, _ in os.walk(staged):
+        os.chmod(folder, os.stat(folder).st_mode | 0o700)
+
+
 def publish(staged: Path, root: Path, tag: Tag) -> Path:
     """Move a finished model into the store. It is on the disk before it can be seen."""
     for path in (*staged.rglob("*"), staged):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import filecmp
 import os
-import shutil
 from pathlib import Path
 
 from corkserve.adapters.store import archives, catalog, folders, pins
@@ -45,7 +44,7 @@ def import_model(
         if not source.is_dir():
             archives.unpack(source, staged)
         elif (source / MANIFEST).is_file():
-            shutil.copytree(source, staged, dirs_exist_ok=True)
+            folders.copy_into(staged, source)
         tag = _tag_of(staged, source)
         if not _is_stored(staged, tag):
             folders.publish(staged, root, tag)

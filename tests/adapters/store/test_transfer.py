@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -53,10 +54,12 @@ def test_importing_again_changes_nothing_and_never_replaces_a_model(saved, tmp_p
 
 def test_a_copied_folder_is_imported_and_an_older_model_is_not_the_latest(saved, tmp_path):
     copy = shutil.copytree(saved.path, tmp_path / "copy")
+    copy.chmod(0o555)
     models.delete("m")
     newer = picklable_model.save_model("m:10", "newer")
     assert models.import_model(copy).load_model() == [1, 2]
     assert models.get("m") == newer
+    assert os.stat(models.get("m:1").path).st_mode & stat.S_IWUSR  # Or it could not be deleted.
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,11 @@ import contextlib
 import inspect
 import json
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from corkserve.adapters.store import pickles
+from corkserve.adapters.store import folders, pickles
 from corkserve.adapters.store.frameworks import common
 from corkserve.adapters.store.model import Model
 from corkserve.adapters.store.tags import Tag
@@ -51,19 +50,22 @@ def save_model(
         raise TypeError(
             f"Expected a pipeline or a pretrained object, not a {type(model).__name__}."
         )
-    methods, class_file, recorded = [*_METHODS], _PRETRAINED_CLASS, {}
+    cls, methods, class_file, recorded = type(model), [*_METHODS], _PRETRAINED_CLASS, {}
+    # A class from a repository's own code cannot be imported, but its code is saved with it.
+    if cls.__module__.startswith("transformers_modules.") and getattr(cls, "_auto_class", None):
+        cls = getattr(transformers, cls._auto_class)
     if isinstance(model, transformers.Pipeline):
         methods, class_file = ["__call__"], _PIPELINE_CLASS
         loaders = (task_definition or {}).get("pt") or ()
         loaders = loaders if isinstance(loaders, tuple | list) else [loaders]
         names = [getattr(each, "__name__", each) for each in loaders]
         # A pipeline that was made from its class has no task.
-        recorded = {"task": task_name or model.task or type(model).__name__, "pt": names}
+        recorded = {"task": task_name or model.task or cls.__name__, "pt": names}
     with common.saving(
         "transformers", name, options, transformers, model, *methods, **recorded
     ) as saved:
         model.save_pretrained(saved.path, **keywords)
-        pickles.write(type(model), saved.path_of(class_file))
+        pickles.write(cls, saved.path_of(class_file))
     return saved
 
 
@@ -99,7 +101,7 @@ def import_model(
     with common.saving(
         "transformers", tag, options, transformers, methods, *_METHODS, source=source
     ) as saved:
-        shutil.copytree(folder, saved.path, ignore=lambda *_: [".git"], dirs_exist_ok=True)
+        folders.copy_into(Path(saved.path), folder)
         pickles.write(cls, saved.path_of(_PRETRAINED_CLASS))
     return saved
 
