@@ -67,7 +67,7 @@ def test_every_key_reaches_the_settings(load):
         candidates = ["true", "false"] if kind.expected == "true or false" else others
         if key.endswith("manual_buckets"):
             candidates = ["[100]"]
-        if kind is value_types.URL_PATH:
+        if kind.expected.startswith(value_types.URL_PATH.expected):
             candidates = ["/ping"]
         unchanged = settings(before)
         valid = (value for value in candidates if is_valid(kind, value))
