@@ -66,7 +66,7 @@ class Image:
 
     def build_include(self, *file_paths: str | os.PathLike[str]) -> Image:
         """Put these under `src/` before the Python packages are installed, for later commands."""
-        self.build_include_paths += map(os.fspath, file_paths)
+        self.build_include_paths += (os.fspath(path) for path in file_paths)
         return self
 
 

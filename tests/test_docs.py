@@ -97,7 +97,10 @@ def test_the_api_reference_lists_exactly_what_a_module_exports(module):
 
 
 def test_the_tutorial_can_be_followed(tmp_path):
-    """Its files and commands as written, but on a free port and with less load."""
+    """Its files and commands as written, but on a free port and with less load.
+
+    tests/bundles/test_manual.py follows its last step.
+    """
     page = DOCS / "tutorial.md"
     for _, code in blocks(page, "python", "yaml"):
         (tmp_path / code.split()[1]).write_text(code, "utf-8")  # It begins with "# NAME".
@@ -115,7 +118,7 @@ def test_the_tutorial_can_be_followed(tmp_path):
             words = re.sub(r"\S*localhost:3000", server.url, line).split()
             if words[0] == "python":
                 subprocess.run([sys.executable, *words[1:]], cwd=tmp_path, check=True)
-            elif words[0] == "corkserve" and words[1] != "serve":
+            elif words[0] == "corkserve" and words[1] not in ("serve", "build", "containerize"):
                 words += lighter if words[1] == "bench" else []
                 subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, check=True)
 

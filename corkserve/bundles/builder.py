@@ -28,6 +28,7 @@ from corkserve.configuration import arguments
 from corkserve.configuration.bundled import MODELS, Bundled
 from corkserve.exceptions import ConfigurationError, CorkserveException
 
+_PACKAGES = {"sklearn": "scikit-learn"}
 _SHELL_VARIABLES = ("_", "OLDPWD", "PWD", "SHLVL")  # They change from one command to the next.
 
 
@@ -184,12 +185,15 @@ class _Build:
 
     def _notices(self, needs: Needs, env: Environment) -> Iterator[str]:
         yield from dict.fromkeys(env.notices)
-        if unused := ", ".join(dict.fromkeys([*self._project.unused, *env.unused])):
+        if unused := ", ".join(dict.fromkeys([*self._project.unused, *needs.unused, *env.unused])):
             yield f"These build settings have no effect: {unused}."
         yield from _left_out(self._source, needs)
-        for module, suppliers in needs.packages.items():
-            names = set(map(canonicalize_name, suppliers))
-            if env.package_names is not None and not names & env.package_names:
+        used = dict(needs.packages)
+        for tag, model in self._pins.found.items():
+            for library in model.info.context.framework_versions:
+                used[f"{library} (it saved {tag})"] = [_PACKAGES.get(library, library)]
+        for module, suppliers in used.items() if env.package_names else ():
+            if set(map(canonicalize_name, suppliers)).isdisjoint(env.package_names):
                 yield f"No requirement supplies {module}. If it is needed, add {suppliers[0]}."
 
 
@@ -199,8 +203,11 @@ def _left_out(source: Source, needs: Needs) -> Iterator[str]:
             f"These look like secrets, and are left out: {', '.join(source.secrets)}. To keep one, "
             "give its whole path in `include`."
         )
-    if missing := [name for name in needs.files if name not in source.files]:
+    missing = [name for name in needs.files if name not in source.files]
+    if imported := [name for name in missing if needs.files[name]]:
         raise ConfigurationError(
-            f"The service imports {', '.join(missing)}, which the bundle would lack, so change "
+            f"The service imports {', '.join(imported)}, which the bundle would lack, so change "
             "`include`, `exclude` or .bentoignore."
         )
+    if missing:
+        yield f"The service may import these, and they are left out: {', '.join(missing)}."

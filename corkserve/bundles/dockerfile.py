@@ -17,6 +17,7 @@ from corkserve.configuration.bundled import HUB_MODELS, MODELS
 FOLDER = "/bundle"  # In the image.
 _USER = 10001  # A number, so that Kubernetes can check runAsNonRoot.
 _HOME = "/home/corkserve"
+_BENTOML_FOLDER = Path("/home/bentoml/bento")  # Projects have it in their variables and scripts.
 _SCRIPT = re.compile(r"\./(env/scripts/\d+)")
 
 
@@ -39,6 +40,7 @@ def _lines(manifest: Manifest, context: Path) -> Iterator[str]:
         f"RUN echo 'corkserve:x:{_USER}:{_USER}::{_HOME}:/bin/sh' >> /etc/passwd"
         f" && echo 'corkserve:x:{_USER}:' >> /etc/group"
         f" && install -d -o {_USER} -g {_USER} {_HOME} {_HOME}/.corkserve {FOLDER} {FOLDER}/src"
+        f" && mkdir -p {_BENTOML_FOLDER.parent} && ln -sfn {FOLDER} {_BENTOML_FOLDER}"
     )
     yield f"WORKDIR {FOLDER}"
     yield f"ENV HOME={_HOME} LANG=C.UTF-8 PYTHONUNBUFFERED=1"

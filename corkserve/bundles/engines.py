@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from corkserve.configuration.environment import variable
 from corkserve.exceptions import CorkserveException, MissingDependencyException
 
 # The default format of podman and buildah has no health check.
@@ -23,7 +24,7 @@ _DEFAULTS = ENGINES[:3]
 
 def choose_engine(wanted: str | None) -> str:
     """`wanted`, or else the first that works. Docker's client is often there without its daemon."""
-    if wanted:
+    if wanted := wanted or variable("CONTAINERIZE_BACKEND"):
         if wanted not in _COMMANDS:
             raise CorkserveException(f"{wanted!r} is no backend, so use {', '.join(ENGINES)}.")
         if not shutil.which(program := _COMMANDS[wanted][0]):

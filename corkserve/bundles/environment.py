@@ -37,7 +37,7 @@ class Environment:
     """The `env/` folder of a bundle, and the steps that use it."""
 
     steps: ImageSteps
-    package_names: set[str] | None  # None: they are not locked, so not all are known.
+    package_names: set[str]  # Empty if they are not locked, so not all are known.
     notices: list[str]
     unused: list[str]
 
@@ -55,7 +55,7 @@ def write_environment(
     python_version = _python_version(image.python_version, notices)
     wanted = Requirements(project.folder)
     wanted.add(image.python_requirements)
-    if not (image.python_requirements or needs.image):
+    if wanted.is_empty:
         defaults = (project.folder / name for name in ("requirements.txt", PYPROJECT))
         if path := next(filter(Path.is_file, defaults), None):
             wanted.add_file(path)
@@ -93,7 +93,7 @@ def write_environment(
     )
     unused = ["distro"] * (image.distro != "debian")
     unused += ["pack_git_packages"] * bool(image.pack_git_packages)
-    names = locking.names_in(lines) if steps.is_locked else None
+    names = locking.names_in(lines) if steps.is_locked else set()
     return Environment(steps, names, [*notices, *wanted.notices], unused)
 
 

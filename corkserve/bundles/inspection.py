@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +62,8 @@ def models_of(
     location, classes = locate(*target), _classes(application)
     members = [inspect.getattr_static(each, name, None) for each in classes for name in dir(each)]
     declared = [str(each.tag) for each in members if isinstance(each, BentoModel)]
-    module = None if location.is_adapter else sys.modules[location.module].__file__
     with _inside(location.folder):
-        uses = scan(target.working_dir, Path(module) if module else None)
+        uses = scan(target.working_dir, _entry_files(location))
         hub = [*_hub_models(classes, members)]
     unpinned = [
         f"{place} loads {model} from the Hub at its newest commit. To pin it, make it a "
@@ -83,7 +82,7 @@ def models_of(
 def _needs_of(application: Application, target: Target, asked: list[str]) -> Needs:
     location, checkpoint = locate(*target), hugging_face_model(target.name)
     classes, (models, uses) = _classes(application), models_of(application, target, asked)
-    definitions = [vars(each)["__corkserve__"] for each in classes if "__corkserve__" in vars(each)]
+    definitions = [each.__corkserve__ for each in classes if hasattr(each, "__corkserve__")]
     entry = getattr(application.entry.factory, "__corkserve__", None)
     # Only what the code says: this machine's variables are not the image's.
     server = resolve(application.declared(), environ={}).settings.server
@@ -103,7 +102,18 @@ def _needs_of(application: Application, target: Target, asked: list[str]) -> Nee
         models=models,
         packages=_packages(uses.modules),
         files=uses.files,
+        unused=[
+            f"image of {each.name}" for each in definitions if each.image and each is not entry
+        ],
     )
+
+
+def _entry_files(location: Location) -> list[Path]:
+    if not location.is_adapter:
+        return [Path(sys.modules[location.module].__file__ or "")]
+    patterns = {"inferless": ["app.py"], "triton": ["*/model.py", "*/*/model.py"]}
+    found = patterns.get(location.module.split(".")[2], ())
+    return [path for pattern in found for path in location.folder.glob(pattern)]
 
 
 def _classes(application: Application) -> list[type]:
@@ -140,7 +150,14 @@ def _image_of(definition: Any) -> Image | None:
 def _variables(definition: Any) -> Iterator[Variable]:
     for each in definition.envs:
         value = each.get("value")
-        yield Variable(each["name"], "" if value is None else str(value), each.get("stage", "all"))
+        written = {**each, "value": "" if value is None else str(value)}
+        try:
+            yield msgspec.convert(written, Variable)
+        except msgspec.ValidationError:
+            raise ImportServiceError(
+                f"{each['name']!r} in envs of {definition.name} cannot go in an image, so name it "
+                "with letters, digits and underscores, and give it the stage all, build or runtime."
+            ) from None
 
 
 def _checkpoint_classes(classes: list[type]) -> list[Any]:
@@ -151,14 +168,15 @@ def _checkpoint_classes(classes: list[type]) -> list[Any]:
 def _hub_models(classes: list[type], members: list[Any]) -> Iterator[HubModel]:
     for each in members:
         if isinstance(each, HuggingFaceModel):
-            patterns = (
-                [p] if isinstance(p, str) else p and list(p) for p in (each.include, each.exclude)
-            )
-            include, exclude = (p or None for p in patterns)
+            include, exclude = _patterns(each.include), _patterns(each.exclude)
             yield HubModel(each.model_id, each.revision, "", each.endpoint, include, exclude)
     for each in _checkpoint_classes(classes):
         if each.model_id and not os.path.isdir(os.path.expanduser(each.model_id)):
             yield HubModel(each.model_id, each.revision or "main", is_checkpoint=True)
+
+
+def _patterns(given: Sequence[str] | None) -> list[str] | None:
+    return [given] if isinstance(given, str) else None if given is None else list(given)
 
 
 def _extras(classes: list[type], location: Location) -> Iterator[str]:

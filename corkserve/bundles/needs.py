@@ -41,7 +41,8 @@ class Needs(msgspec.Struct, kw_only=True):
     extras: list[str]  # Of corkserve.
     models: ModelNeeds
     packages: dict[str, list[str]]  # The installed packages that can supply an import, by it.
-    files: list[str]  # The project's modules.
+    files: dict[str, bool]  # The project's modules, and whether the import has run each.
+    unused: list[str]  # What has no effect.
 
 
 def inspect_apart(target: str, folder: Path, env: dict[str, str]) -> Needs:

@@ -17,9 +17,12 @@ from corkserve.exceptions import ConfigurationError
 
 # corkserve stands in for these, and comes from the bundle and never from an index.
 _REPLACED = ("corkserve", "bentoml", "inferless")
+# corkserve's extras for BentoML's.
 _EXTRAS = {"io": "images", "io-image": "images", "tracing": "otlp", "tracing-otlp": "otlp"}
+_FRAME_PACKAGES = ("pandas", "pyarrow")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _HASH = re.compile(r"\s+--hash[= ]\S+")
+_INDEX_AFTER = re.compile(r"\s(?=--(?:extra-index-url|index-url|find-links)\b|-f\s)")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[= ]*(.*)")
 _URL = re.compile(r"[\w+]+://")
 _URL_NAME = re.compile(r"(?:egg=|/)([\w-]+?)(?:\.git)?(?:@[^/#]*)?(?:\[.*\])?$")
@@ -37,6 +40,7 @@ class Requirements:
         self.files: dict[str, Path] = {}  # By their paths beside the requirements.
         self.extras: set[str] = set()  # Of corkserve.
         self.notices: list[str] = []
+        self.is_empty = True  # No package has been named.
         self._project = project
         self._read: set[Path] = set()
 
@@ -72,8 +76,7 @@ class Requirements:
             line, hashes = _HASH.subn("", _COMMENT.sub("", written))
             if hashes:
                 self.notices.append("--hash in the requirements has no effect. Versions are kept.")
-            if line := line.strip():
-                yield line
+            yield from filter(None, map(str.strip, _INDEX_AFTER.split(line)))
 
     def _add_option(self, option: str, value: str, folder: Path) -> None:
         path = " ".join(shlex.split(value)) if value.startswith(("'", '"')) else value
@@ -92,6 +95,7 @@ class Requirements:
             self.options.append(f"{option} {value}".strip())
 
     def _add_package(self, line: str) -> None:
+        self.is_empty = False
         if _URL.match(line) and not line.startswith("file:"):
             named = _URL_NAME.search(line)
             if not (named and _is_replaced(named[1])):
@@ -105,6 +109,7 @@ class Requirements:
             self._add_path(line)
         elif _is_replaced(requirement.name):
             self.extras |= {_EXTRAS.get(extra, extra) for extra in requirement.extras}
+            self.packages += _FRAME_PACKAGES if requirement.extras & {"io", "io-pandas"} else ()
         elif (requirement.url or "").startswith("file:"):
             self._add_path(str(requirement.url))
         else:

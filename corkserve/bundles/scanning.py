@@ -28,19 +28,21 @@ class Uses:
     hub_models: dict[str, str] = field(default_factory=dict)  # Those loaded with no revision.
     computed_tags: list[str] = field(default_factory=list)  # Where a tag is not a constant.
     modules: dict[str, str] = field(default_factory=dict)
-    files: list[str] = field(default_factory=list)  # The project's that were read.
+    files: dict[str, bool] = field(default_factory=dict)  # Whether each has been imported.
 
 
-def scan(project: Path, entry: Path | None) -> Uses:
-    """From the service's file, through every module of the project that one of them imports."""
+def scan(project: Path, entries: list[Path]) -> Uses:
+    """From the service's files, through every module of the project that one of them imports."""
     uses, seen = Uses(), set()
-    waiting = [entry] if entry else []
+    waiting = list(entries)
     loaded = {vars(m).get("__file__"): vars(m) for m in list(sys.modules.values()) if _is_plain(m)}
     while waiting:
         if (path := waiting.pop()) in seen or not path.is_relative_to(project):
             continue
         seen.add(path)
-        uses.files.append(name := str(path.relative_to(project)))
+        name = str(path.relative_to(project))
+        if path.stat().st_size:  # A package can do without an empty __init__.py.
+            uses.files[name] = str(path) in loaded
         with contextlib.suppress(SyntaxError, ValueError):
             tree = ast.parse(path.read_bytes())
             constants = _constants(tree) | loaded.get(str(path), {})

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import symtable
 import sys
 from importlib.machinery import PathFinder
-from importlib.util import decode_source
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from corkserve.adapters.names import is_valid_name
 from corkserve.bundles import layout
 from corkserve.configuration.arguments import give_arguments, given_arguments
 from corkserve.configuration.bundled import Bundled
+from corkserve.configuration.environment import variable_name
 from corkserve.framework.startup.serve_options import Target
 
 if TYPE_CHECKING:
@@ -23,32 +23,38 @@ if TYPE_CHECKING:
 
 def find_bundle(target: Target) -> Bundle | None:
     """The bundle that a tag or a folder names. A module's attribute comes before a tag."""
-    name, _, version = target.name.partition(":")
     folder = target.working_dir / target.name
     is_folder = os.path.isfile(folder / layout.MANIFEST)
-    is_stored = is_valid_name(name) and os.path.isdir(layout.root() / name)
-    if not (is_folder or (is_stored and not _names_source(name, version, target.working_dir))):
+    if not (is_folder or _is_tag(target)):
         return None
     from corkserve.bundles import store
 
     return store.Bundle.at(folder) if is_folder else store.get(target.name)
 
 
-def _names_source(name: str, attribute: str, working_dir: Path) -> bool:
-    """A bundle is often named after its package, so for `NAME:TAG` a module must have `TAG`."""
-    places = [str(working_dir), *sys.path]
-    spec = PathFinder.find_spec(name.partition(".")[0], places)
-    if spec is None and not (working_dir / name).exists():
+def _is_tag(target: Target) -> bool:
+    name, _, version = target.name.partition(":")
+    stored = layout.root() / name
+    if not (is_valid_name(name) and (os.path.isdir(stored) or version == "latest")):
         return False
-    versions = ("latest", *os.listdir(layout.root() / name))
-    if attribute not in versions:
+    top = name.partition(".")[0]
+    spec = PathFinder.find_spec(top, [str(target.working_dir)]) or find_spec(top)
+    if spec is None and not (target.working_dir / name).exists():
         return True
-    if spec is None or spec.origin is None:
+    # A bundle is often named after its package, which wins only if it may have that attribute.
+    is_version = version and os.path.isdir(stored if version == "latest" else stored / version)
+    if not is_version or top != name:
         return False
-    with contextlib.suppress(SyntaxError, ValueError):
-        source = decode_source(Path(spec.origin).read_bytes())
-        return attribute in symtable.symtable(source, name, "exec").get_identifiers()
-    return False
+    return not (spec and spec.origin and _may_define(Path(spec.origin), version))
+
+
+def _may_define(module: Path, name: str) -> bool:
+    """Without importing it, which the supervisor never does."""
+    try:
+        source = decode_source(module.read_bytes())
+        return name in symtable.symtable(source, str(module), "exec").get_identifiers()
+    except (OSError, SyntaxError, ValueError):
+        return False
 
 
 def enter(bundle: Bundle) -> Target:
@@ -58,10 +64,13 @@ def enter(bundle: Bundle) -> Target:
     bundled = Bundled(info.name, info.version, bundle.path, models.latest, models.aliases, commits)
     os.environ.update(bundled.as_variable())
     give_arguments(info.args | given_arguments())
+    source = Path(bundle.path, layout.SOURCE)
     for each in info.envs:
         if each.value and each.stage != "build":
-            os.environ.setdefault(each.name, each.value)
-    source = Path(bundle.path, layout.SOURCE)
+            is_in_force = os.environ.setdefault(each.name, each.value) == each.value
+            names_file = each.name == variable_name("CONFIG") and (source / each.value).is_file()
+            if is_in_force and names_file:  # The server may be started in any folder.
+                os.environ[each.name] = str(source / each.value)
     if info.is_src_layout:
         import_from(source / "src")
     return Target(info.service, source)

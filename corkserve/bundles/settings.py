@@ -150,7 +150,7 @@ def _tidied(value: Any, kind: Any, key: str, unused: list[str]) -> Any:
         [inner] = typing.get_args(kind)
         return [_tidied(each, inner, key, unused) for each in items if each is not None]
     if kind is ModelEntry and not isinstance(value, Mapping):
-        return {"tag": str(value)}
+        return {"tag": str(getattr(value, "tag", value))}
     if isinstance(value, Mapping) and kind != dict[str, Any]:
         if not (isinstance(kind, type) and issubclass(kind, msgspec.Struct)):
             return {str(name): _as_text(each) for name, each in value.items()}

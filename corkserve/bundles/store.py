@@ -96,8 +96,11 @@ def gathered(bundle: Bundle) -> Iterator[Path]:
     advice = "delete the bundle, and build or import it again"
     files = checksums.verified_files(Path(bundle.path), str(bundle.tag), advice)
     with folders.staging_folder(root()) as folder:
-        checksums.link_files(files, folder)
-        yield folder
+        try:
+            checksums.link_files(files, folder)
+            yield folder
+        except OSError as error:
+            raise CorkserveException(f"{bundle.tag} could not be copied: {error}.") from None
 
 
 def export_bundle(

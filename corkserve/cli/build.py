@@ -12,7 +12,7 @@ import click
 from corkserve.bundles import containers, engines, store
 from corkserve.bundles.template import write_project
 from corkserve.cli.listing import output_option
-from corkserve.cli.options import argument_options
+from corkserve.cli.options import argument_options, working_dir_option
 
 
 @click.command()
@@ -44,9 +44,12 @@ def init(folder: Path) -> None:
 @click.option("--platform", help="What to lock packages for: linux/amd64 or linux/arm64.")
 @click.option("--no-cache", is_flag=True, help="Import the service and lock the packages again.")
 @click.option("--containerize", "makes_image", is_flag=True, help="Also build an image.")
+@working_dir_option
 @argument_options
 @output_option("default", "tag")
-def build(target: str, bentofile: Path | None, output: str, **given: Any) -> None:
+def build(
+    target: str, working_dir: Path, bentofile: Path | None, output: str, **given: Any
+) -> None:
     """Put a service's source, locked requirements and models in a tagged bundle.
 
     TARGET is a project's folder, or anything else that `corkserve serve` takes from the working
@@ -57,7 +60,8 @@ def build(target: str, bentofile: Path | None, output: str, **given: Any) -> Non
     if unpaired := [each for each in given["labels"] if "=" not in each[1:]]:
         raise click.UsageError(f"--label is {unpaired[0]!r}. Write it as KEY=VALUE.")
     engine = engines.choose_engine(None) if given["makes_image"] else None
-    folder, service = (Path(target), None) if Path(target).is_dir() else (Path(), target)
+    is_folder = (working_dir / target).is_dir()
+    folder, service = (working_dir / target, None) if is_folder else (working_dir, target)
     labels = dict(each.split("=", 1) for each in given["labels"])
     bundle, is_new, notices = builder.build(
         folder,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import yaml
 from corkserve.adapters.store import catalog, folders, transfer
 from corkserve.adapters.store.manifest import MANIFEST
 from corkserve.adapters.store.model import Model
+from corkserve.cli import listing
 from corkserve.cli.options import refusal
 
 
@@ -25,40 +24,35 @@ for _name in ("pull", "push"):
     models.add_command(refusal(_name, "Use `corkserve models export` and `import`."))
 
 
-def _output_option(*formats: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    choice = click.Choice(formats)
-    return click.option("-o", "--output", type=choice, default=formats[0], show_default=True)
-
-
 @models.command("list")
 @click.argument("name", required=False)
-@_output_option("table", "json", "yaml")
+@listing.output_option("table", "json", "yaml")
 def list_models(name: str | None, output: str) -> None:
     """List every model, or the versions of NAME, the newest first."""
     found = sorted(catalog.list_models(name), key=lambda model: model.creation_time, reverse=True)
     if output != "table":
-        _print_data([_summary(model) for model in found], output)
+        listing.print_data([_summary(model) for model in found], output)
     elif found:
-        _print_table([("TAG", "MODULE", "SIZE", "CREATED", "STORE"), *map(_row, found)])
+        listing.print_table([("TAG", "MODULE", "SIZE", "CREATED", "STORE"), *map(_row, found)])
     else:
         click.echo(f"There are no models in {' or '.join(map(str, folders.all_roots()))}.")
 
 
 @models.command()
 @click.argument("tag")
-@_output_option("yaml", "json", "path")
+@listing.output_option("yaml", "json", "path")
 def get(tag: str, output: str) -> None:
     """Show a model's manifest, or its folder."""
     model = catalog.get(tag)
     if output == "path":
         click.echo(model.path)
     else:
-        _print_data(yaml.safe_load(Path(model.path_of(MANIFEST)).read_bytes()), output)
+        listing.print_data(yaml.safe_load(Path(model.path_of(MANIFEST)).read_bytes()), output)
 
 
 @models.command()
 @click.argument("tags", nargs=-1, required=True)
-@click.option("-y", "--yes", "--assume-yes", is_flag=True, help="Do not ask first.")
+@listing.yes_option
 def delete(tags: tuple[str, ...], yes: bool) -> None:
     """Delete versions (NAME:VERSION), or all the versions of a NAME."""
     # All are found first, so that a mistyped tag deletes nothing.
@@ -98,27 +92,10 @@ def _summary(model: Model) -> dict[str, Any]:
 
 
 def _row(model: Model) -> tuple[str, ...]:
-    size, units = float(model.file_size), ["B", "KiB", "MiB", "GiB"]
-    while size >= 1024 and len(units) > 1:
-        size, units = size / 1024, units[1:]
     return (
         str(model.tag),
-        "".join(filter(str.isprintable, model.info.module)) or "-",
-        f"{size:.4g} {units[0]}",
-        f"{model.creation_time.astimezone():%Y-%m-%d %H:%M:%S}",
+        model.info.module,
+        listing.shown_size(model.file_size),
+        listing.shown_time(model.creation_time),
         "corkserve" if Path(model.path).parents[1] == folders.own_root() else "BentoML (read-only)",
     )
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    """Never wrapped or cut, so that a tag can be copied."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _print_data(data: Any, output: str) -> None:
-    if output == "json":
-        click.echo(json.dumps(data, indent=2, default=str))
-    else:
-        click.echo(yaml.safe_dump(data, sort_keys=False, allow_unicode=True), nl=False)

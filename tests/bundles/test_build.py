@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from corkserve import bentos, models
+from corkserve import bentos, models, picklable_model
 from corkserve.bundles import builder, checksums
 from tests.bundles.projects import UNLOCKED, error_of, inside, invoke, run, save_text, write
 from tests.kubernetes.printing import IMAGE, Printed
-from tests.support.serving import ROOT, serve
+from tests.support import cached
+from tests.support.serving import serve
 from tests.support.triton import ONE_FLOAT, write_model
 
 PROJECT = {
@@ -169,24 +170,63 @@ def test_the_project_of_init_passes_its_test_and_locks_what_it_imports(tmp_path,
     subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, check=True)
     source = (folder / "service.py").read_text()
     write(folder, {"service.py": f"{source}\nimport numpy, psutil"})
-    built = builder.build(folder, {})
-    [notice] = built.notices
-    assert notice.startswith("No requirement supplies psutil (service.py:")
+    with models.create("iris:1", context=models.ModelContext("sklearn", {"sklearn": "1"})):
+        pass
+    built = builder.build(folder, {"models": ["iris"]})
+    imported, saved = built.notices
+    assert imported.startswith("No requirement supplies psutil (service.py:")
+    assert saved.endswith("sklearn (it saved iris:1). If it is needed, add scikit-learn.")
     lines = Path(built.bundle.path, "env/python/requirements.txt").read_text().splitlines()
     assert f"pyyaml=={yaml.__version__}" in lines
     assert [line.partition("-")[0] for line in lines if "==" not in line] == ["./wheels/corkserve"]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("example", ["inferless", "triton/models", "ensemble", "runnable"])
-def test_examples_of_each_format_are_served_from_an_archive(example, tmp_path, home):
-    folder = next(ROOT.glob(f"examples/{example}/models"), ROOT / "examples" / example)
+def served_from_an_archive(folder, tmp_path):
     tag = bentos.build(build_ctx=folder, python={"lock_packages": False}).tag
     archive = bentos.export_bento(tag, tmp_path)
-    bentos.delete(tag)
-    bentos.import_bento(archive)
-    with serve(str(tag), tmp_path, env={"CORKSERVE_HOME": str(home)}) as server:
-        assert server.get("/readyz").status_code == 200
+    shutil.rmtree(folder)
+    env = {"CORKSERVE_HOME": str(tmp_path / "elsewhere")}
+    run("import", archive, env=env)
+    return serve(str(tag), tmp_path, env=env)
+
+
+@pytest.mark.full
+def test_an_inferless_app_is_served_from_an_archive(tmp_path, home):
+    app = """
+        class InferlessPythonModel:
+            def initialize(self): ...
+            def infer(self, inputs):
+                return {"loud": inputs["text"].upper()}
+            def finalize(self): ...
+    """
+    with served_from_an_archive(write(tmp_path / "shout", {"app.py": app}), tmp_path) as server:
+        assert server.post("/infer", {"text": "a"}).json() == {"loud": "A"}
+        assert server.get("/v2/models/shout/ready").status_code == 200
+
+
+@pytest.mark.full
+def test_an_ensemble_with_an_empty_version_is_served_from_an_archive(tmp_path, home):
+    cached.write_numbered(tmp_path / "repository/step")
+    (cached.write_chain(tmp_path / "repository/chain", "step") / "1/empty").unlink()
+    with served_from_an_archive(tmp_path / "repository", tmp_path) as server:
+        assert cached.send(server, "chain", 1).status_code == 200
+
+
+@pytest.mark.full
+def test_a_runner_of_a_saved_model_is_served_from_an_archive(tmp_path, home):
+    source = """
+        import bentoml
+
+        runner = bentoml.picklable_model.get("upper:latest").to_runner()
+        svc = bentoml.Service("shout", runners=[runner])
+
+        @svc.api(bentoml.io.Text(), bentoml.io.Text())
+        def shout(text):
+            return runner.run(text)
+    """
+    picklable_model.save_model("upper", str.upper)
+    with served_from_an_archive(write(tmp_path / "p", {"service.py": source}), tmp_path) as server:
+        assert server.post("/shout", content="a").text == "A"
 
 
 @pytest.mark.full
@@ -229,3 +269,4 @@ def test_a_model_of_the_hub_is_pinned_and_its_image_needs_no_network(tmp_path, h
     with serve(".", context, env=offline) as server:
         reply = server.post("/v1/embeddings", {"model": name, "input": "A cork floats."}).json()
         assert len(reply["data"][0]["embedding"]) == 384
+        assert f"{name}:{model.commit}" in server.log

@@ -72,7 +72,7 @@ def test_a_bentofile_as_people_write_it(prepare):
     assert (read.labels, read.include) == ({"stage": "1", "public": "true"}, ["*.py"])
     assert (read.description, read.envs[0].value) == ("Hi", "3")
     index = "--extra-index-url https://index.example/simple"
-    assert env.lines == [index, f"{OURS}[images]", "scikit-learn"]
+    assert env.lines == [index, f"{OURS}[images]", "scikit-learn", "pandas", "pyarrow"]
     assert env.steps.base_image == "docker.io/library/python:3.10-slim"
     assert env.steps.variables == {"A": "1", "B": "two words"}
     assert " ffmpeg " in env.steps.commands[0]
@@ -146,6 +146,12 @@ def test_requirements_files_are_read_in_and_never_name_corkserve_or_bentoml(prep
 def test_a_fault_in_the_settings_is_named(prepare, settings, cause):
     with pytest.raises(ConfigurationError, match=cause):
         prepare({"bentofile.yaml": settings})
+
+
+def test_an_index_may_follow_a_package_on_its_line(prepare):
+    index = "--extra-index-url https://index.example/cpu"
+    env = prepare({"bentofile.yaml": UNLOCKED, "requirements.txt": f"torch==2.6 {index}"})
+    assert env.lines == [index, OURS, "torch==2.6"]
 
 
 def test_a_password_in_an_index_gets_a_notice_and_a_variable_does_not(prepare):

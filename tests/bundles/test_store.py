@@ -39,7 +39,8 @@ def test_list_and_get(folder):
     assert json.loads(invoke("list", "greeter", "-o", "json").output)[0]["path"] == str(folder)
     assert invoke("get", "greeter:latest", "-o", "path").output == f"{folder}\n"
     assert yaml.safe_load(invoke("get", "greeter").output)["models"]["saved"] == ["greeting:1"]
-    assert "`corkserve build`" in error_of("get", "greeter:second")
+    for words in ("get greeter:second", "config greeter:second", "config other:latest"):
+        assert "There is no bundle" in error_of(*words.split())
 
 
 def test_delete_asks_first_and_a_mistyped_tag_deletes_nothing():
@@ -125,7 +126,8 @@ def test_a_damaged_bundle_is_skipped_in_a_list_and_can_be_deleted(folder, caplog
         ({}, "greeter", True),
         ({}, "greeter:latest", True),
         ({}, "home/corkserve-bundles/greeter/first", True),
-        ({}, "other:latest", False),
+        ({}, "other:first", False),
+        ({"other.py": "from api import *"}, "other:latest", False),
         ({"greeter.py": "tag = 'model:latest'"}, "greeter:latest", True),
         ({"greeter/service.py": ""}, "greeter:first", True),
         ({"greeter/service.py": ""}, "greeter", False),

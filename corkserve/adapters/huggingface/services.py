@@ -18,6 +18,7 @@ from corkserve.configuration.environment import DTYPE_VARIABLE, DTYPES
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.api import api
 from corkserve.framework.services.static_types import ServiceBase
+from corkserve.runners import loaded_models
 
 # Every piece of the answer is compared with each, on the thread that all sequences share.
 _Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=32)]
@@ -47,9 +48,12 @@ class _Service(ServiceBase):
         dtype = dtype.removeprefix("torch.")
         if dtype not in DTYPES:
             raise ConfigurationError(f"The dtype of {name} is {dtype!r}. Use {', '.join(DTYPES)}.")
-        pinned = served_bundle().hub_model(os.path.expanduser(self.model_id), self.revision)
+        model_id = os.path.expanduser(self.model_id)
+        pinned = served_bundle().hub_model(model_id, self.revision)
         checkpoint = Checkpoint(*pinned, dtype, self.trust_remote_code)
         checkpoint.check()
+        if checkpoint.name != model_id:  # Its folder in an image, named after its commit.
+            loaded_models.add(f"{model_id}:{os.path.basename(checkpoint.name)}")
         return checkpoint
 
 
