@@ -46,6 +46,7 @@ nav:
       - dataframes.md
       - composition.md
       - generation.md
+      - tasks.md
       - lifecycle.md
       - commands.md
       - openai.md

@@ -16,14 +16,20 @@ from typing import Any
 import psutil
 import uvloop
 
-from benchmarks import frames, images, large_requests, peers, report, routing, rows
+from benchmarks import frames, images, large_requests, peers, report, routing, rows, tasks
 from benchmarks.endurance import chaos, soak
 from benchmarks.endurance.tables import TABLES
 from benchmarks.servers import NAMES, Fleet
 from benchmarks.suites import SUITES
 
 # Each has `run` and `table`.
-_ALONE = {"routing": routing, "large_requests": large_requests, "images": images, "frames": frames}
+_ALONE = {
+    "routing": routing,
+    "large_requests": large_requests,
+    "images": images,
+    "frames": frames,
+    "tasks": tasks,
+}
 _USUAL_SUITES = [*SUITES, "simulated", *_ALONE, "chaos"]
 _ALL_SUITES = [*_USUAL_SUITES, "soak"]
 _ALL_ROWS = [row.name for suite in SUITES.values() for row in suite]

@@ -17,6 +17,7 @@ from benchmarks import (
     split_tables,
     summaries,
     tables,
+    tasks,
     workload_tables,
 )
 from benchmarks.endurance.tables import TABLES, soak_minutes
@@ -50,7 +51,7 @@ def blocks() -> dict[str, dict[str, str]]:
     results = {name: Results(rows.read(name)) for name in TARGETS}
     made = {name: _table(name, found) for name, found in results.items() if name not in real.TITLES}
     others = {**TABLES, "large_requests": large_requests.table, "routing": routing.table}
-    others |= {"images": images.table, "frames": frames.table}
+    others |= {"images": images.table, "frames": frames.table, "tasks": tasks.table}
     for name, table in others.items():
         made[name] = _from_stored(name, table)
     with_peers = {suite: results[suite] for suite in SUITES if suite not in split_tables.TABLES}

@@ -193,18 +193,18 @@ class Server:
 
     def memory_mb(self) -> float:
         """The proportional set size of all its processes."""
-        return float(sum(process.memory_full_info().pss for process in self._tree()) / 1e6)
+        return float(sum(process.memory_full_info().pss for process in self.processes()) / 1e6)
 
     def front_cpu_s(self) -> float:
         """The CPU time so far of the processes that listen on its port."""
         return sum(
             sum(process.cpu_times()[:2])
-            for process in self._tree()
+            for process in self.processes()
             if any(each.laddr.port == self.port for each in process.net_connections("tcp"))
         )
 
     def send_signal(self, number: int) -> None:
-        for process in self._tree():
+        for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
@@ -213,7 +213,7 @@ class Server:
         self.send_signal(signal.SIGSTOP)  # So that a supervisor replaces nothing.
         shared_memory = {
             Path(mapping.path)
-            for process in self._tree()
+            for process in self.processes()
             for mapping in _mappings(process)
             if mapping.path.startswith("/dev/shm/")
         }
@@ -225,14 +225,14 @@ class Server:
             path.unlink(missing_ok=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _tree(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         try:
             return [self._root, *self._root.children(recursive=True)]
         except psutil.NoSuchProcess:
             return []
 
     def _check_loopback(self) -> None:
-        for process in self._tree():
+        for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 for connection in process.net_connections("tcp"):
                     if connection.status == "LISTEN" and connection.laddr.ip not in _LOOPBACK:

@@ -75,7 +75,7 @@ def with_callers(trial: Trial, *, callers: int) -> Figures:
     }
 
 
-def _offer(
+def offer(
     server: Server, times: list[float], texts: list[str], patience_s: float
 ) -> list[tuple[str, load.SentRequest]]:
     schedule = zip(times, map(server.request, texts), strict=True)
@@ -102,7 +102,7 @@ def under_poisson(
     with trial.fleet.awake(trial.setup) as server:
         began_cpu_s = server.front_cpu_s()
         # With bad inputs the question is whether an answer comes at all, however late.
-        calls = _offer(server, times, texts, patience_s=30 if bad_share else 0.5)
+        calls = offer(server, times, texts, patience_s=30 if bad_share else 0.5)
         front_cpu_s = server.front_cpu_s() - began_cpu_s
     measured = [
         (text, call)
@@ -126,7 +126,7 @@ def _cost_curve(trial: Trial) -> Figures:
         for due_s in load.poisson(share * CAPACITY, 1, trial.seed + second)
     ]
     with trial.fleet.awake(trial.setup) as server:
-        calls = _offer(server, times, [str(i) for i in range(len(times))], patience_s=0.5)
+        calls = offer(server, times, [str(i) for i in range(len(times))], patience_s=0.5)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://127.0.0.1:{server.port}/metrics") as reply:
             metrics = reply.read().decode().splitlines()

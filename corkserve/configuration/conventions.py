@@ -19,6 +19,7 @@ class Conventions:
     sends_any_text_bare: bool = False  # With no quotes, even if the hint is not `str`.
     validates_calls: bool = False  # From Python: converts plain values, and drops extra ones.
     passes_context_variables: bool = False  # From middleware to the method.
+    hides_pending_tasks: bool = False  # They have the status `in_progress`.
     shows_server_header: bool = False  # To middleware, which can then remove it.
 
 

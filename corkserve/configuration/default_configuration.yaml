@@ -115,6 +115,14 @@ api_server:
     enabled: true                 # /readyz also asks the runners
     timeout: 1                    # seconds
 
+  # For methods that are marked @task.
+  tasks:
+    url: null                     # postgresql://... or sqlite:///...; null: in the home folder
+    max_pending: 100000           # of one method; any more get 503
+    concurrency: null             # of one method in one process; null: as keeps the workers busy
+    keep_s: 86400                 # seconds for which a task is kept after it has ended
+    lease_s: 15                   # seconds after which the tasks of a dead server run again
+
 # The processes that run models: those of every @service and of every legacy Runner.
 runners:
   workers: null                   # processes, or cpu_count; null: 1, or by resources for a Runner

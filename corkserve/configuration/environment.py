@@ -31,6 +31,10 @@ def variable(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
     return environ[spelling] if spelling else None
 
 
+def home_folder() -> Path:
+    return Path((variable("HOME") or "~/.corkserve").strip()).expanduser().absolute()
+
+
 def server_folder() -> Path | None:
     """Where the processes of one server agree on something, such as what `latest` means."""
     folder = os.environ.get(SERVER_FOLDER_VARIABLE)

@@ -283,6 +283,18 @@ class LimitSettings:
 
 
 @dataclass(frozen=True)
+class TaskSettings:
+    """Where tasks are kept, how many, and for how long."""
+
+    # None: a file in the home folder
+    url: Annotated[str | None, Key(types.SECRET)] = field(repr=False)
+    max_pending: Annotated[int, Key(types.COUNT)]
+    concurrency: Annotated[int | None, Key(types.COUNT)]
+    keep_s: Annotated[float, Key(types.SECONDS)]
+    lease_s: Annotated[float, Key(types.SECONDS)]
+
+
+@dataclass(frozen=True)
 class ServerSettings:
     """The API server's processes."""
 
@@ -298,6 +310,7 @@ class ServerSettings:
     log_format: Annotated[str, Key(types.LOG_FORMAT, "logging.format")]
     access_log: Annotated[AccessLogSettings, Section("logging.access")]
     runner_probe: RunnerProbeSettings
+    tasks: TaskSettings
     max_request_bytes: Annotated[int, Key(types.SIZE, "max_request_size")]
     limits: Annotated[LimitSettings, Section("")]
     response_cache_bytes: Annotated[int | None, Key(types.SIZE, "response_cache_size")]

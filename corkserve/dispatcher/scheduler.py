@@ -14,6 +14,7 @@ from bisect import bisect_right
 
 from corkserve.dispatcher.admission import Admission
 from corkserve.dispatcher.arrivals import Arrivals
+from corkserve.dispatcher.backlog import Backlog
 from corkserve.dispatcher.batch_builder import BatchBuilder
 from corkserve.dispatcher.cost import CostModel
 from corkserve.dispatcher.curve import SURELY, Curve
@@ -83,6 +84,7 @@ class CorkDispatcher:
         self._order = FairOrder(queue, timeline, shares, policy.merge)
         self._strict: StrictOrder | None = None  # in place of that, if the strategy has rules
         self._arrivals: Arrivals | None = None  # kept only for a model that is worth waiting for
+        self._backlog: Backlog | None = None  # from the first task on
         self._last_group_hash = hash(None)  # the key itself may hold large options
         self._last_curve = self._curves.prior
         self._last_transit_s = 0.0
@@ -131,6 +133,8 @@ class CorkDispatcher:
         self._last_transit_s = now_s - request.arrived_s
         if self._arrivals is not None:
             self._arrivals.on_request(now_s, is_idle, self._curves.prior.cost.fixed_s)
+        if self._backlog is not None:
+            self._backlog.on_live_request(now_s)
 
         reason = None
         if level is None:
@@ -155,6 +159,14 @@ class CorkDispatcher:
         step.mark_submitted(0.0, DEFAULT_PRIORITY, True)
         self._queue.push(step)
 
+    def submit_task(self, task: Request, target_s: float = math.inf) -> None:
+        """Queue a task. `target_s` is the shortest of the methods that share the worker."""
+        if self._backlog is None:
+            self._backlog = Backlog(self._queue, self._timeline, self._retry)
+        if task.tenant:
+            task.charge_to(self._shares.account_of(task.tenant))
+        self._backlog.push(task, min(target_s, self._allowed_s))
+
     def start_at_once(self, request: Request, now_s: float) -> Batch | None:
         """The batch that `submit` and `decide` would give for a lone request to a quick model.
 
@@ -164,6 +176,8 @@ class CorkDispatcher:
         if self._queue.count or timeline.running or self._retry.parts or self._traffic.overload:
             return None
         if rows > self._unplanned_rows or request.priority or self._strict or self._arrivals:
+            return None
+        if self._backlog is not None:
             return None
         if min(request.deadline_s, request.arrived_s + self._allowed_s) - now_s <= timeline.ample_s:
             return None
@@ -182,13 +196,14 @@ class CorkDispatcher:
         if has_left and request.status is not NEW and not self._strict:
             self._patience.on_hang_up(request, now_s)
             self._allowed_s = min(self.target_s, self._patience.allowed_s)
-        self._admission.drop(request)
+        self._drop(request)
 
     def decide(self, now_s: float, can_run: bool = True) -> Decision:
         """What to do now. Without `can_run`, requests are shed but no batch is released."""
         queue, admission = self._queue, self._admission
         can_run = can_run and len(self._timeline.running) < self._overlap.limit
-        if not (self._retry.parts or admission.refusals):
+        has_tasks = self._backlog is not None and self._backlog.count > 0
+        if not (self._retry.parts or admission.refusals or has_tasks):
             if not queue.count:
                 return _NOTHING
             if can_run and queue.rows <= self._unplanned_rows and (batch := self._run_all(now_s)):
@@ -196,7 +211,7 @@ class CorkDispatcher:
         batch = None
         wake_at_s = self._shed(now_s)
         if can_run:
-            outcome = self._next_batch(now_s)
+            outcome = self._next_with_tasks(now_s) if has_tasks else self._next_batch(now_s)
             if isinstance(outcome, Batch):
                 batch = outcome
                 wake_at_s = self._shed(now_s)
@@ -226,7 +241,9 @@ class CorkDispatcher:
         self._traffic.count_served(batch.rows)
         failed = self._retry.on_failure(batch, out_of_memory)
         for request in failed:
-            self._admission.drop(request)
+            self._drop(request)
+        if self._backlog is not None:
+            self._backlog.take_retries()
         self._refresh()
         return failed
 
@@ -234,7 +251,7 @@ class CorkDispatcher:
         """A batch is over and the driver has ended its requests. Nothing is learned or retried."""
         self._end_unanswered(batch, now_s)
         for request, _, _ in batch.pieces:
-            self._admission.drop(request)
+            self._drop(request)
 
     def observe(self, rows: int, elapsed_s: float) -> None:
         """Learn from a batch that ran outside the dispatcher, such as a warm-up."""
@@ -270,7 +287,7 @@ class CorkDispatcher:
         count = self._queue.count
         if self._retry.parts:
             count += sum(request.status is not WAITING for request in self._retry.waiting())
-        return count
+        return count if self._backlog is None else count + self._backlog.count
 
     @property
     def is_waiting_for_slot(self) -> bool:
@@ -377,6 +394,24 @@ class CorkDispatcher:
             return min(wake_at_s, next_s)
         return wake_at_s
 
+    def _drop(self, request: Request) -> None:
+        if self._backlog is not None and request.is_task:
+            self._backlog.drop(request)
+        else:
+            self._admission.drop(request)
+
+    def _next_with_tasks(self, now_s: float) -> Batch | float:
+        assert self._backlog is not None
+        plan = math.inf if self._retry.parts else self._backlog.next_batch(self.policy, now_s)
+        if isinstance(plan, tuple):
+            return self._start(plan[0], count_rows(plan[0]), plan[1], now_s)
+        outcome = self._next_batch(now_s)
+        if isinstance(outcome, Batch):
+            return outcome
+        if outcome == plan == math.inf and not self._queue.count:  # The others were all shed.
+            return self._next_with_tasks(now_s)
+        return min(outcome, plan)
+
     def _next_batch(self, now_s: float) -> Batch | float:
         """The batch to run now, or else when to ask again."""
         queue, order, limit = self._queue, self._order, self._retry.batch_limit
@@ -404,6 +439,8 @@ class CorkDispatcher:
                 pieces, reason = [(head, 0, head.rows)], ReleaseReason.UNBATCHED
             rows = queue.take(pieces)
             order.on_batch(head, limit)
+            if self._backlog is not None:
+                rows += self._backlog.fill_batch(pieces, self.policy, now_s)
             return self._start(pieces, rows, reason, now_s)
         return math.inf
 
@@ -488,6 +525,8 @@ class CorkDispatcher:
         self._explorer.on_batch(batch.rows, elapsed_s, batch.reason is ReleaseReason.EXPLORING)
         if self.policy.merge and cost.predict_s(1) > WORTH_PLANNING_S:
             answered = {request for request, _, _ in batch.pieces if request.status is not WAITING}
+            if self._backlog is not None:  # Nobody comes back after a task.
+                answered = {request for request in answered if not request.is_task}
             self._arrivals = self._arrivals or Arrivals()
             self._arrivals.on_reply(now_s, len(answered))
             room = curve.batch_rows * len(batch.pieces) // batch.rows

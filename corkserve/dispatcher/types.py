@@ -14,6 +14,9 @@ DEFAULT_PRIORITY = 5
 LAST_PRIORITY = 100
 """Larger numbers count as this one, so that callers cannot create levels without end."""
 
+TASK_PRIORITY = 999_999_999
+"""Marks a task, with no deadline. The requests that a task makes have one, and are merely last."""
+
 NOTICEABLE_S = 0.0005
 """Less than this is not worth a timer or an extra model call, whatever the model.
 
@@ -110,6 +113,10 @@ class Request:
         self.account = ""  # whose share its time counts as: usually its tenant's
         self.queue_timeout_s = 0.0  # asked for by the caller; only a strict queue applies it
         self.status = NEW
+
+    @property
+    def is_task(self) -> bool:
+        return self.priority == TASK_PRIORITY and self.deadline_s == math.inf
 
     def mark_submitted(self, target_s: float, level: int, is_probe: bool) -> None:
         due_s = self.arrived_s + target_s

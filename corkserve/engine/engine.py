@@ -136,6 +136,11 @@ class Engine:
             self.slots.take(batch, name)
             method.runner.execute(batch)
             return
+        if request.priority and request.is_task:
+            sharers = (each.dispatcher for each in self._queued_methods if each.takes_slot)
+            targets_s = [each.target_s for each in sharers if each is not None]
+            method.dispatcher.submit_task(request, min(targets_s, default=math.inf))
+            return
         if not (has_loan or self.slots.free) and len(self._queued_methods) > 1:
             due_s = min(request.deadline_s, request.arrived_s + method.dispatcher.target_s)
             ahead_s = self._siblings_ahead_s(method, now_s, due_s)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from corkserve.configuration.declared import Declared
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs.base import Codec
+from corkserve.framework.task_paths import task_paths
 from corkserve.framework.web import Middleware, Mount
 from corkserve.observability.metrics import SERVICE_NAMESPACE
 from corkserve.runners.description import RunnerDescription, callers_first
@@ -32,6 +33,11 @@ class Route:
     make_codec: Callable[[], Codec]
     doc: str | None = None
     wants_request: bool = False  # The method is given the HTTP request, through its context.
+    is_task: bool = False
+
+    @property
+    def task_paths(self) -> dict[str, tuple[str, str]]:
+        return task_paths(self.path) if self.is_task else {}
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,8 @@ class Application:
     # For the workers of each runner: variables and their defaults. None: it must be set already.
     variables: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
     path_prefix: str = ""  # The server's own routes are served under it, as well as at the root.
-    # Paths that BentoML would serve, and what their callers are told here, with a 501.
-    unsupported_paths: Mapping[str, str] = field(default_factory=dict)
+    # Every runner's tasks, with its name. Only those that are also in `routes` have paths.
+    tasks: Sequence[tuple[str, Route]] = ()
 
     # Served under /v2/models. With none, the methods of `routes` are, once a caller asks.
     models: Sequence[Model] = ()
@@ -75,6 +81,8 @@ class Application:
             )
         owners = {self.path_prefix + path: "corkserve itself" for path in _BUILT_IN_PATHS}
         owners |= {route.path: "OpenAI's protocol" for route in self.openai_routes}
+        for route in self.routes:
+            owners |= {at: f"the task {route.method}" for _, at in route.task_paths.values()}
         for route in self.routes:
             name = f"{self.entry.name}.{route.method}"
             if route.path in owners:

@@ -53,7 +53,7 @@ class InProcessApp:
         async with contextlib.AsyncExitStack() as stack:
             folder = make_run_folder()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            deployment = lay_out(application, {}, folder).deployment
+            deployment = lay_out(application, {}, folder, is_test=True).deployment
             sockets = {name: paths[:1] for name, paths in deployment.sockets.items()}
             workers = dict.fromkeys(sockets, 1)
             deployment = dataclasses.replace(deployment, sockets=sockets, workers=workers)
@@ -65,7 +65,7 @@ class InProcessApp:
             for runner in reversed(application.runners):
                 await stack.enter_async_context(_worker_thread(runner, deployment))
             api = ApiServer(application, 1, deployment)
-            await stack.enter_async_context(api.request_path.running())
+            await stack.enter_async_context(api.router.running())
             for pool in api.request_path.pools.values():
                 await pool.all_connected.wait()
             self._api = api

@@ -10,7 +10,7 @@ import corkserve as bentoml
 from corkserve.exceptions import ConfigurationError, UnsupportedFeature
 
 
-def test_packaging_arguments_and_tasks_get_one_notice(caplog):
+def test_packaging_arguments_get_no_notice(caplog):
     with bentoml.importing():
         import json
 
@@ -24,10 +24,7 @@ def test_packaging_arguments_and_tasks_get_one_notice(caplog):
 
     with TestClient(Packaged.to_asgi()) as client:
         assert client.post("/long", json={"x": 1}).text == "[1]"
-        for reply in (client.post("/long/submit"), client.get("/long/status?task_id=1")):
-            assert reply.status_code == 501 and "no task queue" in reply.text
-    (notice,) = (each.message for each in caplog.records if each.levelname == "WARNING")
-    assert "image" not in notice and "Packaged.job" in notice
+    assert not [each.message for each in caplog.records if each.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize("envs", [{"A": "1"}, ["A"], [{"value": "1"}]])

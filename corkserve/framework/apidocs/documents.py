@@ -33,6 +33,7 @@ class RouteDoc:
     doc: str | None
     batchable: bool
     codec: Described
+    is_task: bool = False
 
 
 PROBES = {
@@ -76,7 +77,7 @@ def _route_schema(route: RouteDoc) -> Json:
         "name": route.name,
         "route": route.route,
         "batchable": route.batchable,
-        "is_task": False,
+        "is_task": route.is_task,
         "input": route.codec.input_schema(),
         "output": route.codec.output_schema(),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
@@ -12,6 +13,7 @@ from typing_extensions import Self
 from corkserve.framework.clients.base import POLL_INTERVAL_S, PROBE_HEADERS, Attempts, BaseClient
 from corkserve.framework.clients.replies import StreamReader, read_reply
 from corkserve.framework.clients.route import RemoteRoute
+from corkserve.framework.clients.tasks import AsyncTask
 
 
 class AsyncHTTPClient(BaseClient[httpx.AsyncClient]):
@@ -55,6 +57,19 @@ class AsyncHTTPClient(BaseClient[httpx.AsyncClient]):
 
     async def _call(self, route: RemoteRoute, attempts: Attempts) -> Any:
         return read_reply(await self._send(attempts), route.output, self._downloads)
+
+    async def _submit(self, name: str, /, *args: Any, **kwargs: Any) -> AsyncTask:
+        await self._connect()
+        response = await self._send(self._submit_attempts(name, args, kwargs))
+        return self._task(name, response.json()["task_id"])
+
+    def _task(self, name: str, task_id: str) -> AsyncTask:
+        return AsyncTask(task_id, functools.partial(self._ask_of_task, name))
+
+    async def _ask_of_task(self, name: str, action: str, task_id: str) -> Any:
+        await self._connect()
+        response = await self._send(self._task_attempts(name, action, task_id))
+        return self._read_task_reply(name, action, response)
 
     async def _send(self, attempts: Attempts, stream: bool = False) -> httpx.Response:
         while (response := await self._http.send(attempts.request(), stream=stream)).is_error:

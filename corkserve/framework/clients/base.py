@@ -17,8 +17,10 @@ from typing_extensions import Self
 from corkserve._version import __version__
 from corkserve.exceptions import NotFound, Overloaded, ServiceUnavailable
 from corkserve.framework.clients.arguments import build_payload
-from corkserve.framework.clients.replies import Downloads, error_of, read_routes
+from corkserve.framework.clients.replies import Downloads, error_of, read_reply, read_routes
 from corkserve.framework.clients.route import RemoteRoute
+from corkserve.framework.clients.tasks import TaskCalls
+from corkserve.framework.task_paths import task_paths, with_task_calls
 
 # A probe's connection is not kept, so behind a load balancer the next may reach another replica.
 PROBE_HEADERS = {"connection": "close"}
@@ -122,15 +124,29 @@ class BaseClient(ABC, Generic[Http]):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method by its name."""
 
+    @abstractmethod
+    def _submit(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A method's `submit`."""
+
+    @abstractmethod
+    def _task(self, name: str, task_id: str) -> Any:
+        """A method's `task`."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call("__call__", *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Any:
         routes = vars(self).get("_routes", {})
         route = _find(routes, name)
         if route is None and (routes or name.startswith("_")):
             raise AttributeError(self._describe_missing(name) if routes else name)
-        method = functools.partial(self.call, name)
+        method: Any = functools.partial(self.call, name)
+        if route is None or route.is_task:
+            submit, task = (
+                functools.partial(self._submit, name),
+                functools.partial(self._task, name),
+            )
+            with_task_calls(method, lambda: TaskCalls(submit, task))
         method.__doc__ = route.doc if route else None
         return method
 
@@ -149,12 +165,36 @@ class BaseClient(ABC, Generic[Http]):
         return route
 
     def _attempts(
-        self, route: RemoteRoute, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, route: RemoteRoute, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = ""
     ) -> Attempts:
         payload = build_payload(route, args, kwargs)
         payload["headers"] |= {"accept": route.accept, **self._options.tenant_header}
-        build = functools.partial(self._http.build_request, "POST", route.path, **payload)
+        build = functools.partial(self._http.build_request, "POST", path or route.path, **payload)
         return Attempts(build, self._options, self.timeout)
+
+    def _task_route(self, name: str, action: str) -> tuple[RemoteRoute, str, str]:
+        """The method's route, and the action's HTTP method and path."""
+        route = self._route(name)
+        if not route.is_task:
+            raise NotFound(f"{route.name} of {self.url} is not a task. Mark it @task, or call it.")
+        return route, *task_paths(route.path)[action]
+
+    def _submit_attempts(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Attempts:
+        route, _, path = self._task_route(name, "submit")
+        return self._attempts(route, args, kwargs, path)
+
+    def _task_attempts(self, name: str, action: str, task_id: str) -> Attempts:
+        _, verb, path = self._task_route(name, action)
+        parts: Any = {"params": {"task_id": task_id}, "headers": self._options.tenant_header}
+        build = functools.partial(self._http.build_request, verb, path, **parts)
+        return Attempts(build, self._options, self.timeout)
+
+    def _read_task_reply(self, name: str, action: str, response: httpx.Response) -> Any:
+        if action == "get":
+            return read_reply(response, self._route(name).output, self._downloads)
+        return response.json()
 
     def _probe_timeouts_s(self, timeout: float | None) -> Iterator[float]:
         """A timeout for each probe of readiness, and then an error once the whole time is up."""

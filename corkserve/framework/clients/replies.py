@@ -8,7 +8,7 @@ import io
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from http import HTTPStatus
 from importlib.util import find_spec
@@ -55,12 +55,17 @@ def error_of(response: httpx.Response) -> exceptions.CorkserveException:
 class Downloads:
     """Files that methods returned. They last as long as the client object, closed or not."""
 
+    def __init__(self, find_folder: Callable[[], Path] | None = None) -> None:
+        """With `find_folder`, they go in that folder, and last as long as it does."""
+        self._find_folder = find_folder
+
     @cached_property
     def _folder(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="corkserve-client-")
 
     def save(self, name: str, data: bytes) -> Path:
-        path = Path(tempfile.mkdtemp(dir=self._folder.name)) / safe_name(name)
+        folder = self._find_folder() if self._find_folder else self._folder.name
+        path = Path(tempfile.mkdtemp(dir=folder)) / safe_name(name)
         path.write_bytes(data)
         return path
 

@@ -20,6 +20,7 @@ class RemoteRoute:
         self.output: Schema = route["output"]
         self.parameters: dict[str, Schema] = self.input.get("properties", {})
         self.is_stream = bool(self.output.get("is_stream"))
+        self.is_task = bool(route.get("is_task"))
         # Only a corkserve server lists these.
         self.is_binary = media.MSGPACK.decode() in route.get("media_types", ())
         self.takes_typed_frames = TYPED_FRAMES in route.get("table_formats", ())

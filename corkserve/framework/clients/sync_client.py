@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from typing_extensions import Self
 from corkserve.framework.clients.base import POLL_INTERVAL_S, PROBE_HEADERS, Attempts, BaseClient
 from corkserve.framework.clients.replies import StreamReader, read_reply
 from corkserve.framework.clients.route import RemoteRoute
+from corkserve.framework.clients.tasks import Task
 
 
 class SyncHTTPClient(BaseClient[httpx.Client]):
@@ -57,6 +59,17 @@ class SyncHTTPClient(BaseClient[httpx.Client]):
     def request(self, method: str, url: str, **kwargs: Any) -> httpx.Response:
         """Reach any other route, such as a mounted app's. Takes httpx's arguments."""
         return self._http.request(method, url, **kwargs)
+
+    def _submit(self, name: str, /, *args: Any, **kwargs: Any) -> Task:
+        response = self._send(self._submit_attempts(name, args, kwargs))
+        return self._task(name, response.json()["task_id"])
+
+    def _task(self, name: str, task_id: str) -> Task:
+        return Task(task_id, functools.partial(self._ask_of_task, name))
+
+    def _ask_of_task(self, name: str, action: str, task_id: str) -> Any:
+        response = self._send(self._task_attempts(name, action, task_id))
+        return self._read_task_reply(name, action, response)
 
     def _send(self, attempts: Attempts, stream: bool = False) -> httpx.Response:
         while (response := self._http.send(attempts.request(), stream=stream)).is_error:

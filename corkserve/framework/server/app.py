@@ -23,6 +23,7 @@ class ApiServer:
         self.request_path = RequestPath(application, index, deployment)
         self.router = HttpRouter(application, deployment, self.request_path)
         self.shutdown = GracefulShutdown(self.request_path, self.router.close_fast_routes)
+        self.shutdown.tasks = self.router.tasks
         self._app: ASGIApp = self.router
         for wrap in reversed(self._middleware_stack(application, deployment)):
             self._app = wrap(self._app)

@@ -42,6 +42,7 @@ class RequestPath:
 
     def __init__(self, application: Application, index: int, deployment: Deployment) -> None:
         self.application, self.deployment = application, deployment
+        self.index = index
         self._settings = settings = deployment.settings.server
         adopt_limits(settings.limits)
         self.tokens = Tokens.of(settings)
@@ -119,8 +120,8 @@ class RequestPath:
             return self.rollouts.starter(method)
         return self.pools[runner_name].methods[method]
 
-    def make_endpoint(self, route: Route, runner_name: str, label: str) -> Endpoint:
-        """`label` is the `endpoint` label of the route's metrics."""
+    def make_endpoint(self, route: Route, runner_name: str, label: str | None) -> Endpoint:
+        """`label` is the `endpoint` label of the route's metrics. None records no request."""
         name, timeout_s = f"{runner_name}.{route.method}", self.tracker.timeout_s
         if (pool := self.pools.get(runner_name)) is not None:
             method = self.application.runner(runner_name).methods[route.method]
@@ -148,11 +149,11 @@ class RequestPath:
             method=client,
             tracker=self.tracker,
             decode_queue=DecodeQueue(name, latency_target_s),
-            metrics=self.metrics_for(label, expected_statuses=(200, 500)),
-            label=label,
+            metrics=self.metrics_for(label, expected_statuses=(200, 500)) if label else None,
+            label=label or "",
             tenant_requests=self.tenant_requests,
             sampler=Sampler(self._telemetry, route.path),
-            access_log=self.access_log_for(route.path),
+            access_log=self.access_log_for(route.path) if label else None,
             image_threads=self._image_threads,
         )
 

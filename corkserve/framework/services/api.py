@@ -82,8 +82,16 @@ def api(function: Any = None, /, **options: Any) -> Any:
     return _api_method(function, options, is_task=False)
 
 
+@overload
+def task(function: Callable[Concatenate[Any, P], R], /) -> Api[P, R]: ...
+@overload
+def task(**options: Any) -> Decorator: ...
 def task(function: Any = None, /, **options: Any) -> Any:
-    """BentoML's `@task`. The method is served like any other, but there is no queue for it."""
+    """As `@api`, and a request can also be submitted: it is stored, and answered later.
+
+    A task has no deadline, runs in the time that live requests leave, and survives a crash. It
+    runs at least once.
+    """
     if function is None:
         return functools.partial(task, **options)
     return _api_method(function, options, is_task=True)

@@ -22,9 +22,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from corkserve.configuration.conventions import conventions
+from corkserve.exceptions import StateException
 from corkserve.framework.services.coercion import Coerce
 from corkserve.framework.services.inspection import Arguments, member_of
 from corkserve.framework.signature import Signature
+from corkserve.framework.task_paths import with_task_calls
 from corkserve.observability.logs import log
 from corkserve.runners.worker.batch import current_batch
 from corkserve.runners.worker.current import current_worker
@@ -42,6 +44,7 @@ class Method(Protocol):
     batchable: bool
     is_async: bool
     is_stream: bool
+    is_task: bool
 
     @property
     def signature(self) -> Signature: ...
@@ -49,6 +52,7 @@ class Method(Protocol):
     def bound_signature(self) -> inspect.Signature: ...
     @property
     def coercers(self) -> list[tuple[str, Coerce]]: ...
+    def make_codec(self) -> Any: ...
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments: ...
 
     def __call__(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -236,7 +240,22 @@ def own_method(method: Method, instance: Any, is_async: bool | None = None) -> A
     checked = _validating(method, call, wants_async) if is_validated else call
     function: Any = _in_place_of(method, checked, wants_async)
     function.local = direct
+    if method.is_task:
+        with_task_calls(function, lambda: stored_tasks(method, wants_async))
     return function
+
+
+def stored_tasks(method: Method, is_async: bool, runner_name: str | None = None) -> Any:
+    """The `TaskCalls` of a dependency's method, or of one of this worker's own."""
+    if (worker := current_worker()) is None or method.is_stream:
+        raise StateException(
+            f"{method.label} can be submitted only in a server, or under to_asgi(), and only if it "
+            "does not stream. Call it instead.",
+            error_code=500,
+        )
+    from corkserve.framework.tasks.in_worker import tasks_of
+
+    return tasks_of(worker, runner_name or worker.runner.name, method).calls(is_async)
 
 
 def _take_step(

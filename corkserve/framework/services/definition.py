@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import operator
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from corkserve.exceptions import ConfigurationError, UnsupportedFeature
 from corkserve.framework import probes
 from corkserve.framework.application import Application, Route
-from corkserve.framework.codecs.base import Codec
 from corkserve.framework.services import packaging
 from corkserve.framework.services.calls import calls_of
 from corkserve.framework.services.dependencies import Dependency
@@ -104,27 +102,13 @@ class ServiceDefinition(WebParts):
 
     def application(self) -> Application:
         entry = self.runner()
-        routes = [
-            Route(
-                self.path_prefix + method.route,
-                name,
-                functools.partial(_make_codec, method),
-                inspect.getdoc(method.function),
-                method.signature.context_parameter is not None and not method.batchable,
-            )
-            for name, method in self.apis.items()
-            if not method.is_private
-        ]
+        routes = [self._route(name, m) for name, m in self.apis.items() if not m.is_private]
         services = list(dict.fromkeys(self._with_dependencies()))
-        notices = packaging.notices(
-            (m.label for each in services for m in each.apis.values() if m.is_task),
-        )
         return Application(
             entry,
             routes,
             self.description,
             [
-                *notices,
                 *(n for each in services for n in each._foreign_members()),
                 *(n for each in services for m in each.apis.values() for n in m.notices()),
             ],
@@ -132,13 +116,13 @@ class ServiceDefinition(WebParts):
             middleware=self._middleware,
             variables={each.name: each._variables for each in services},
             path_prefix=self.path_prefix,
+            tasks=[
+                (each.name, each._route(name, method))
+                for each in services
+                for name, method in each.apis.items()
+                if method.is_task and not method.is_stream
+            ],
             **self._openai_parts(routes),
-            unsupported_paths={
-                f"{route.path}/{action}": packaging.no_task_queue(route.path)
-                for route in routes
-                if self.apis[route.method].is_task
-                for action in packaging.TASK_ACTIONS
-            },
         )
 
     def runner(
@@ -159,6 +143,16 @@ class ServiceDefinition(WebParts):
             ]
             described[self] = self._describe(below)
         return described[self]
+
+    def _route(self, name: str, method: ApiMethod) -> Route:
+        return Route(
+            self.path_prefix + method.route,
+            name,
+            method.make_codec,
+            inspect.getdoc(method.function),
+            method.signature.context_parameter is not None and not method.batchable,
+            method.is_task and not method.is_stream,
+        )
 
     def _openai_parts(self, routes: list[Route]) -> dict[str, Any]:
         """The fields of an `Application` for the methods that `corkserve.openai` has marked."""
@@ -270,10 +264,3 @@ def _hides_api(member: Any) -> bool:
         if isinstance(member, ApiMethod):
             return True
     return False
-
-
-def _make_codec(method: ApiMethod) -> Codec:
-    from corkserve.framework.codecs.typed import TypedCodec
-
-    is_batched = method.layout is not None and method.layout.input_dim == 0
-    return TypedCodec(method.signature, is_batched=is_batched)

@@ -7,6 +7,7 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from corkserve.exceptions import ConfigurationError, UnsupportedFeature
+from corkserve.framework.task_paths import with_task_calls
 
 if TYPE_CHECKING:
     from corkserve.framework.services.remote import RemoteService
@@ -85,7 +86,12 @@ class Dependency:
         return kept[key] if key in kept else kept.setdefault(key, self._connect())
 
     def _connect(self) -> Any:
-        from corkserve.framework.services.calling import Channel, Methods, dependency_caller
+        from corkserve.framework.services.calling import (
+            Channel,
+            Methods,
+            dependency_caller,
+            stored_tasks,
+        )
         from corkserve.runners.worker.current import current_worker
 
         definition, worker = self.__corkserve__, current_worker()
@@ -100,8 +106,13 @@ class Dependency:
             channel = RemoteChannel(self.remote, definition.apis)
         if channel is None:
             return self.on()
-        return Methods(
-            definition.name,
-            definition.apis,
-            lambda method, is_async: dependency_caller(method, channel, is_async),
-        )
+
+        def make(method: Any, is_async: bool) -> Any:
+            call = dependency_caller(method, channel, is_async)
+            if not method.is_task:
+                return call
+            if self.url is not None:
+                return with_task_calls(call, lambda: self.remote.task_calls(method.name, is_async))
+            return with_task_calls(call, lambda: stored_tasks(method, is_async, definition.name))
+
+        return Methods(definition.name, definition.apis, make)

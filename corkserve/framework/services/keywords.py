@@ -56,6 +56,7 @@ class Keywords(TypedDict, total=False):
     monitoring: _Section
     tracing: _Section
     runner_probe: _Section
+    tasks: _Section
 
     # BentoML's older spellings, and its keys that have no effect.
     host: str | None

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 from corkserve.exceptions import ConfigurationError
+from corkserve.framework.codecs.base import Codec
 from corkserve.framework.services.coercion import Coerce, coercer
 from corkserve.framework.services.inspection import (
     Arguments,
@@ -104,6 +105,12 @@ class ApiMethod:
         )
         return [(name, coerce) for name, coerce in found if coerce is not None]
 
+    def make_codec(self) -> Codec:
+        from corkserve.framework.codecs.typed import TypedCodec
+
+        is_batched = self.layout is not None and self.layout.input_dim == 0
+        return TypedCodec(self.signature, is_batched=is_batched)
+
     def notices(self) -> Iterator[str]:
         """Describes each declaration that is allowed, but is probably a mistake."""
         if self.batchable:
@@ -118,6 +125,8 @@ class ApiMethod:
                 f"The return hint of {self.label} names something that its module does not have, "
                 "so results are sent unchecked. Import it at the top of the module."
             )
+        if self.is_task and self.is_stream:
+            yield f"{self.label} streams, so it can be called but not submitted as a task."
         for key, advice in self._ignored_arguments.items():
             yield f"On {self.label}, {key} does nothing. {advice}"
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from corkserve.exceptions import ConfigurationError
-
-TASK_ACTIONS = ("submit", "status", "get", "retry", "cancel")
 
 
 def read_envs(service_name: str, envs: Any) -> dict[str, str | None]:
@@ -24,15 +22,3 @@ def read_envs(service_name: str, envs: Any) -> dict[str, str | None]:
             value = entry.get("value")
             variables[name] = None if value in (None, "") else str(value)
     return variables
-
-
-def notices(tasks: Iterable[str]) -> list[str]:
-    """One notice that names all of these, or none if there are none."""
-    parts = []
-    if names := ", ".join(tasks):
-        parts.append(f"these tasks answer like any API, but cannot be submitted: {names}")
-    return [f"corkserve has no packaging or cloud features, so {'; '.join(parts)}."] * bool(parts)
-
-
-def no_task_queue(route: str) -> str:
-    return f"corkserve has no task queue. POST to {route} and wait for the answer."

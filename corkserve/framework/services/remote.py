@@ -22,6 +22,7 @@ from corkserve.framework.clients import AsyncHTTPClient, SyncHTTPClient
 from corkserve.framework.services.coercion import coercer
 from corkserve.framework.services.inspection import Arguments
 from corkserve.framework.services.method import ApiMethod
+from corkserve.framework.task_paths import with_task_calls
 from corkserve.runners.rpc.payload import pack, unpack
 from corkserve.runners.worker.downstream import inherited_options, inherited_tenant
 
@@ -39,9 +40,7 @@ class RemoteService:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         with self._translating_errors():
-            with self._lock:
-                self._sync_client = self._sync_client or SyncHTTPClient(self.url, **self._options)
-            result = _for_this_request(self._sync_client).call(name, *args, **kwargs)
+            result = _for_this_request(self._client()).call(name, *args, **kwargs)
         return self._items(result) if isinstance(result, Iterator) else result
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> _PendingResult:
@@ -52,6 +51,16 @@ class RemoteService:
 
     async def is_ready(self) -> bool:
         return await self._async_client().is_ready()
+
+    def task_calls(self, name: str, is_async: bool) -> Any:
+        with self._translating_errors():
+            client = self._async_client() if is_async else self._client()
+        return getattr(_for_this_request(client), f"api_{name}")
+
+    def _client(self) -> SyncHTTPClient:
+        with self._lock:
+            self._sync_client = self._sync_client or SyncHTTPClient(self.url, **self._options)
+            return self._sync_client
 
     def _async_client(self) -> AsyncHTTPClient:
         loop = asyncio.get_running_loop()
@@ -112,6 +121,7 @@ class UntypedMethods:
 
     def __init__(self, remote: RemoteService, is_async: bool = False) -> None:
         self._remote = remote
+        self._is_async = is_async
         self._call = self._call_async if is_async else remote.call
 
     def _call_async(self, name: str, /, *args: Any, **kwargs: Any) -> _PendingResult:
@@ -123,7 +133,8 @@ class UntypedMethods:
             raise AttributeError(name)
         if name in ("to_async", "to_sync"):
             return UntypedMethods(self._remote, name == "to_async")
-        return functools.partial(self._call, name)
+        find_calls = functools.partial(self._remote.task_calls, name, self._is_async)
+        return with_task_calls(functools.partial(self._call, name), find_calls)
 
 
 class RemoteChannel:

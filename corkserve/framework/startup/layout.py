@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,7 +47,11 @@ class Layout:
 
 
 def lay_out(
-    application: Application, flags: Flags, folder: Path, role: ServerRole = SINGLE_HOST
+    application: Application,
+    flags: Flags,
+    folder: Path,
+    role: ServerRole = SINGLE_HOST,
+    is_test: bool = False,
 ) -> Layout:
     """Resolve and check the settings, place the workers, and log what the user should know."""
     layout = arrange(application, flags, folder, role)
@@ -64,6 +68,10 @@ def lay_out(
     for finding in diagnose(snapshots.describe(application, deployment)):
         tell = log.warning if finding.severity == "warning" else log.info
         tell("%s: %s %s", finding.method, finding.evidence, finding.fix)
+    if application.tasks and deployment.hosted is None:
+        from corkserve.framework.tasks.location import with_task_store
+
+        return replace(layout, deployment=with_task_store(application, deployment, is_test))
     return layout
 
 

@@ -138,7 +138,7 @@ class MethodStats:
             if stop == request.rows:  # A request that was split counts once, with its last row.
                 waits_s.append(started_s - request.arrived_s)
                 if request.arrived_s < on_time_s or request.deadline_s < judged_s:
-                    late += 1
+                    late += not request.is_task
                 if start and stop > self._policy.max_batch_size:
                     split_rows.append(stop)
         if waits_s:

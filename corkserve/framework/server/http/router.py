@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from corkserve.framework.server.http.openai_routes import OpenAIRoutes
     from corkserve.framework.server.http.v2_routes import V2Routes
     from corkserve.framework.server.served_models import ServedModels
+    from corkserve.framework.tasks.feeder import Feeder
 
 _V1 = "/v1"  # The label of all of OpenAI's routes but those for inference.
 _V2 = "/v2"  # The root of the Open Inference Protocol, and the label of all but its infer routes.
@@ -50,10 +53,17 @@ class HttpRouter:
         routes = SystemRoutes(path, self._codecs).routes()
         routes += AdminRoutes(path).routes()
         path.system_labels |= {_V1, _V2, _UNMATCHED, *(route.path for route in routes)}
+        self.tasks: Feeder | None = None
+        if application.tasks:
+            from corkserve.framework.tasks import feeder
+            from corkserve.framework.tasks.routes import task_routes
+
+            self.tasks = feeder.Feeder(path)
+            routes += task_routes(self.tasks, path)
         # Starlette has the inference routes only so that another HTTP method gets 405.
         routes += [Route(at, app, methods=["POST"]) for at, app in self._inference.items()]
         self._own_paths = {route.path for route in routes}
-        self.starlette = Starlette(routes=routes, lifespan=lambda _: path.running())
+        self.starlette = Starlette(routes=routes, lifespan=lambda _: self.running())
         self._mounts = None
         if application.mounts:
             method = path.starter(application.entry.name, MOUNT_METHOD)
@@ -94,6 +104,12 @@ class HttpRouter:
         else:
             label = path if path in self._own_paths else _UNMATCHED
             await self._serve(self.starlette, label, scope, receive, send)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        tasks = contextlib.nullcontext() if self.tasks is None else self.tasks.running()
+        async with self._request_path.running(), tasks:
+            yield
 
     def is_probe(self, scope: Scope) -> bool:
         if scope.get("method") not in ("GET", "HEAD"):

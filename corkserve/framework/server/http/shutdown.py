@@ -24,6 +24,7 @@ from corkserve.observability.logs import log
 
 if TYPE_CHECKING:
     from corkserve.framework.server.grpc.server import GrpcServer
+    from corkserve.framework.tasks.feeder import Feeder
 
 _STILL_SERVED = (*health.LIVE_PATHS, health.V2_LIVE_PATH, "/metrics")
 _READINESS = (health.READY_PATH, health.V2_READY_PATH)
@@ -41,6 +42,7 @@ class GracefulShutdown:
         self.has_begun = False
         self.refuses_requests = False
         self.grpc: GrpcServer | None = None
+        self.tasks: Feeder | None = None
         self._tracker = path.tracker
         self._pools = path.all_pools
         self._close_fast_routes = close_fast_routes
@@ -51,6 +53,8 @@ class GracefulShutdown:
         self._close_fast_routes()
         if self.grpc is not None:
             self.grpc.is_stopping = True
+        if self.tasks is not None:
+            self.tasks.drain()
         if delay_s:
             await asyncio.sleep(delay_s)
         self.refuses_requests = True
@@ -59,9 +63,12 @@ class GracefulShutdown:
         asyncio.get_running_loop().call_later(grace_s, self._give_up, grace_s)
         if self.grpc is not None:
             await self.grpc.close(_refusal(), grace_s + _LAST_REPLIES_S)
-        while self._tracker.in_flight and time.monotonic() < ends_s:
+        while self._has_work() and time.monotonic() < ends_s:
             await asyncio.sleep(_POLL_S)
         return max(ends_s - time.monotonic(), 0)
+
+    def _has_work(self) -> bool:
+        return bool(self._tracker.in_flight or (self.tasks and self.tasks.in_progress))
 
     def _give_up(self, grace_s: float) -> None:
         if count := self._tracker.in_flight:

@@ -17,8 +17,6 @@ from corkserve.framework.server.request_path import RequestPath
 if TYPE_CHECKING:
     from corkserve.framework.apidocs import RouteDoc
 
-_TASK_METHODS = ("GET", "POST", "PUT")
-
 
 class SystemRoutes:
     """Serves the probes, the metrics and the API's documentation."""
@@ -42,10 +40,7 @@ class SystemRoutes:
         if self._deployment.settings.server.metrics.enabled:
             pages["/metrics"] = self._metrics
         prefixes = dict.fromkeys(("", application.path_prefix))
-        routes = [Route(prefix + path, page) for prefix in prefixes for path, page in pages.items()]
-        for path, text in application.unsupported_paths.items():
-            routes.append(Route(path, functools.partial(_refuse, text), methods=_TASK_METHODS))
-        return routes
+        return [Route(prefix + path, page) for prefix in prefixes for path, page in pages.items()]
 
     async def _livez(self, _request: Request) -> Response:
         return _probe_response(await self._health.why_not_alive())
@@ -81,6 +76,10 @@ class SystemRoutes:
             from corkserve.framework.openai.openapi import add_paths
 
             add_paths(document, self._application)
+        if self._application.tasks:
+            from corkserve.framework.tasks import openapi
+
+            openapi.add_paths(document, self._application)
         return JSONResponse(document)
 
     async def _page(self, _request: Request) -> Response:
@@ -100,14 +99,11 @@ class SystemRoutes:
                 route.doc,
                 entry.methods[route.method].layout is not None,
                 self._codecs[route.path],
+                route.is_task,
             )
             for route in self._application.routes
         ]
         return entry.name, self._application.description, docs
-
-
-async def _refuse(text: str, _request: Request) -> Response:
-    return JSONResponse({"error": text}, 501)
 
 
 def _probe_response(problem: str | None) -> Response:

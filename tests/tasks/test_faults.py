@@ -1,0 +1,107 @@
+"""Tasks outlive their workers, their servers and their database."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.support.serving import ROOT, wait_until
+from tests.support.tasks import Tasks, kill_all, serve_jobs
+
+
+def test_tasks_survive_the_death_of_every_process(tmp_path, gate, url):
+    with serve_jobs(tmp_path, gate, url=url, lease_s=2) as server:
+        one = Tasks(server.http, "one")
+        one.result(done := one.submit(row="done"))
+        rows = ["hold a", "hold b", "c", "d"]
+        ids = [one.submit(row=row) for row in rows]
+        gate.next(), gate.next()
+        reply = server.post("/shout/submit", files={"file": ("a.txt", b"kept")})
+        kill_all(server)
+    with serve_jobs(tmp_path, gate, url=url, lease_s=60) as server:
+        one = Tasks(server.http, "one")
+        assert sorted(gate.let_through(2)) == rows[:2]
+        assert [one.result(each).text for each in (done, *ids)] == ["DONE", *map(str.upper, rows)]
+        assert Tasks(server.http, "shout").result(reply.json()["task_id"]).content == b"KEPT"
+
+
+@pytest.mark.full
+def test_a_task_that_kills_its_worker_fails_alone(tmp_path, gate):
+    with serve_jobs(tmp_path, gate) as server:
+        one, many = Tasks(server.http, "one"), Tasks(server.http, "many")
+        many.result(many.submit(rows=["warm"] * 32))
+        for tasks, name, wrap in ((many, "rows", lambda row: [row]), (one, "row", str)):
+            held = [one.submit(row="hold"), one.submit(row="hold")]
+            calls = [gate.next(), gate.next()]
+            ids = {row: tasks.submit(**{name: wrap(row)}) for row in ("a", "kill", "b", "c")}
+            for task_id in held:  # Then they do not run again if the crash takes them too.
+                one.ask("cancel", task_id)
+            for call in calls:
+                call.release()
+            killer = tasks.result(ids.pop("kill"))
+            assert killer.status_code == 500 and "each time its worker" in killer.text
+            for row, task_id in ids.items():
+                assert tasks.result(task_id).text.strip('["]') == row.upper()
+
+
+@pytest.mark.full
+def test_any_server_answers_for_any_task_and_takes_over(tmp_path, gate, url):
+    with serve_jobs(tmp_path, gate, url=url, lease_s=4) as first:
+        here = Tasks(first.http, "one")
+        canceled, orphan = here.submit(row="hold 1"), here.submit(row="hold 2")
+        calls = {call.value: call for call in (gate.next(), gate.next())}
+        with serve_jobs(tmp_path, gate, url=url, server={"workers": 2}) as second:
+            there = Tasks(second.http, "one")
+            assert there.result(here.submit(row="spare")).text == "SPARE"  # The first is busy.
+            assert there.ask("cancel", canceled).status_code == 200
+            calls["hold 1"].release()
+            assert here.status(canceled) == "canceled"
+            kill_all(first)
+            assert gate.let_through() == ["hold 2"]
+            assert there.result(orphan).text == "HOLD 2" and there.status(canceled) == "canceled"
+
+
+@pytest.mark.full
+def test_shutdown_finishes_what_it_can_and_hands_back_the_rest(tmp_path, gate):
+    grace = {"timeout_graceful_shutdown": 5}
+    with serve_jobs(tmp_path, gate, server=grace, lease_s=3600) as server:
+        one = Tasks(server.http, "one")
+        ids = [one.submit(row=f"hold {number}") for number in range(3)]
+        calls = {call.value: call for call in (gate.next(), gate.next())}
+        server.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.get("/readyz").status_code == 503)
+        calls["hold 0"].release()
+        server.wait_for_exit()
+    with serve_jobs(tmp_path, gate) as server:
+        one = Tasks(server.http, "one")
+        assert one.status(ids[0]) == "completed"
+        assert sorted(gate.let_through(2)) == ["hold 1", "hold 2"]
+        assert [one.result(each).text for each in ids] == ["HOLD 0", "HOLD 1", "HOLD 2"]
+
+
+@pytest.mark.full
+def test_a_database_that_is_down_refuses_tasks_and_loses_none(tmp_path, gate, postgresql):
+    with serve_jobs(tmp_path, gate, url=postgresql.new_database()) as server:
+        one = Tasks(server.http, "one")
+        task_id, call = one.submit(row="hold"), gate.next()
+        postgresql.crash()
+        try:
+            call.release()
+            refused = one.try_submit(row="a")
+            assert (refused.status_code, refused.json()["reason"]) == (
+                503,
+                "task_store_unavailable",
+            )
+            assert "postgresql" not in refused.text and server.post("/live").text == "here"
+        finally:
+            postgresql.start()
+        assert one.result(task_id).text == "HOLD"
+
+
+@pytest.mark.full
+def test_two_projects_in_one_home_keep_their_tasks_apart(tmp_path, gate):
+    shutil.copy(ROOT / "tests/tasks/service.py", tmp_path)
+    with serve_jobs(tmp_path, gate) as first, serve_jobs(tmp_path, gate, folder=tmp_path) as second:
+        task_id = Tasks(first.http, "one").submit(row="a")
+        assert Tasks(second.http, "one").ask("status", task_id).status_code == 404
+        assert Tasks(first.http, "one").result(task_id).text == "A"
