@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from corkserve.configuration.build_file import find_build_file, parse_yaml
+from corkserve.configuration.build_file import parse_yaml, project_build_file
 from corkserve.configuration.environment import variable_name
 from corkserve.exceptions import ConfigurationError, InvalidArgument
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound="BaseModel")
 
-_project_folders = [Path()]  # Where the build settings may be. The first that has some counts.
 _unread: set[str] | None = None  # None until `use_arguments` is called.
 
 
@@ -62,7 +61,7 @@ class _Arguments(SimpleNamespace):
 
 def current_arguments() -> dict[str, Any]:
     """The given arguments over their defaults, as plain JSON values."""
-    found = next(filter(None, map(find_build_file, _project_folders)), None)
+    found = project_build_file()
     defaults = checked(found.settings.get("args"), f"`args` in {found.path}") if found else {}
     return defaults | given_arguments()
 
@@ -104,12 +103,6 @@ def checked(values: Any, source: str) -> dict[str, Any]:
         return dict(json.loads(json.dumps(dict(values), default=str)))
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"{source} holds what JSON cannot: {error}.") from None
-
-
-def set_project(folder: Path, working_dir: Path) -> None:
-    """Look for the defaults in the target's folder, and above it up to the working directory."""
-    above = [each for each in folder.parents if each.is_relative_to(working_dir)]
-    _project_folders[:] = [folder, *above]
 
 
 def notices() -> list[str]:

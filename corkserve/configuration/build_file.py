@@ -13,6 +13,8 @@ YAML_NAMES = ("bentofile.yaml", "bentofile.yml")
 PYPROJECT = "pyproject.toml"
 _TOOLS = ("corkserve", "bentoml")  # Of `[tool.NAME.build]`. The first that is there counts.
 
+_project_folders = [Path()]  # Where the build settings may be. The first that has some counts.
+
 
 class BuildFile(NamedTuple):
     """A project's build settings, as they were written."""
@@ -20,6 +22,17 @@ class BuildFile(NamedTuple):
     path: Path
     settings: Mapping[str, Any]
     project: Mapping[str, Any]  # The `[project]` table of a pyproject.toml, or else empty.
+
+
+def set_project(folder: Path, working_dir: Path) -> None:
+    """Look for build settings in the target's folder, and above it up to the working directory."""
+    above = [each for each in folder.parents if each.is_relative_to(working_dir)]
+    _project_folders[:] = [folder, *above]
+
+
+def project_build_file() -> BuildFile | None:
+    """That of the target which this process has loaded, or else of the current folder."""
+    return next(filter(None, map(find_build_file, _project_folders)), None)
 
 
 def find_build_file(folder: Path) -> BuildFile | None:

@@ -20,6 +20,8 @@ class Conventions:
     validates_calls: bool = False  # From Python: converts plain values, and drops extra ones.
     passes_context_variables: bool = False  # From middleware to the method.
     hides_pending_tasks: bool = False  # They have the status `in_progress`.
+    hides_import_errors: bool = False  # In `with importing():`, outside a server.
+    reads_model_aliases: bool = False  # From the build settings, also when source is served.
     shows_server_header: bool = False  # To middleware, which can then remove it.
 
 

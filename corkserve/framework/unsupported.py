@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any, NoReturn
 
+from corkserve.configuration.conventions import conventions
+from corkserve.configuration.environment import server_folder
 from corkserve.exceptions import UnsupportedFeature
 
 _ADVICE = {
@@ -54,5 +56,6 @@ def stand_in(name: str) -> Unsupported | None:
 
 
 def importing() -> contextlib.AbstractContextManager[None]:
-    """BentoML hides import errors in this block while it builds. Serving needs the imports."""
-    return contextlib.nullcontext()
+    """For imports that only a server needs, so that a bundle can be built without them."""
+    is_hidden = conventions().hides_import_errors and server_folder() is None
+    return contextlib.suppress(ImportError) if is_hidden else contextlib.nullcontext()

@@ -41,6 +41,9 @@ class Inner:
     def kinds(self, x: int, ys: list[float] = (), z: int = pydantic.Field(1, gt=0)) -> list[str]:
         return [type(each).__name__ for each in (x, *ys, z)]
 
+    def __is_ready__(self):
+        return not Path("not-ready").exists()
+
     @bentoml.api
     def floats(self) -> list[float]:
         return np.ones(2)
@@ -93,6 +96,14 @@ class Habits:
     @bentoml.api
     async def relay(self, arguments: dict) -> list[str]:
         return await self.inner_service.to_async.kinds(**arguments)
+
+    @bentoml.api
+    async def readiness(self) -> list[bool]:
+        before = await self.inner_service.is_ready()
+        Path("not-ready").touch()
+        after = await self.inner_service.is_ready(timeout=60)
+        Path("not-ready").unlink()
+        return [before, after]
 
     @bentoml.api
     async def relay_to_self(self) -> str:

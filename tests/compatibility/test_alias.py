@@ -25,6 +25,7 @@ def write(folder, files):
 
 def python(folder, *arguments):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(folder / "installed")])}
+    env["CORKSERVE_HOME"] = str(folder / "home")
     command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
@@ -54,8 +55,14 @@ def test_the_library_is_told_from_the_source(tmp_path, files, library):
 def test_the_alias_beats_an_installed_bentoml_and_commands_say_so(tmp_path):
     helper = """
         import bentoml
+        with bentoml.importing():
+            import not_installed
         @bentoml.service(workers=3)
         class S:
+            other = bentoml.depends(bentoml.service(type("Other", (), {})))
+            @bentoml.api(batchable=True)
+            def rows(self, xs: list[int], ctx) -> list[int]:
+                return ctx.request.headers, self.other.client_url, xs.response
             @bentoml.api
             def read(self) -> Missing:
                 return bentoml.easyocr.load_model("a"), bentoml.nothing
@@ -67,9 +74,13 @@ def test_the_alias_beats_an_installed_bentoml_and_commands_say_so(tmp_path):
         done = python(tmp_path, "-m", "corkserve", *command)
         assert done.returncode == 0, done.stderr
         assert done.stderr.count("written for BentoML") == 1 and "written for" not in done.stdout
-        assert "helper.py:7 uses bentoml.easyocr.load_model, which is not supp" in done.stderr
+        assert "helper.py:13 uses bentoml.easyocr.load_model, which is not supp" in done.stderr
         assert "uses bentoml.nothing, which is not supported" in done.stderr
         assert "The return hint of S.read" in done.stderr
+        assert "S.rows uses ctx.request" in done.stderr and "xs.response" not in done.stderr
+        assert "S.rows uses other.client_url" in done.stderr
+    served = python(tmp_path, "-m", "corkserve", "serve", "--host=127.0.0.1", "--port=0")
+    assert served.returncode and "No module named 'not_installed'" in served.stderr
 
 
 @pytest.mark.parametrize("place", ["library.py", "installed/library.py"])
@@ -102,9 +113,12 @@ def test_one_call_gives_a_script_every_public_name(tmp_path):
         from bentoml.cloud import BentoCloudClient
         from bentoml.exceptions import UnservableException
         assert service is corkserve.service and Service[int] and Dependency[int]
+        bentoml.picklable_model.save_model("long-name", len)
+        assert bentoml.models.get("short").tag.name == "long-name"
         import bentoml._internal.cloud
     """
-    write(tmp_path, {**INSTALLED, "train.py": script})
+    models = "models: [other, {tag: 'long-name:latest', alias: short}]"
+    write(tmp_path, {**INSTALLED, "train.py": script, "bentofile.yaml": models})
     last = python(tmp_path, "train.py").stderr.splitlines()[-1]
     assert "BentoML's module bentoml._internal.cloud is not supported" in last
 

@@ -50,6 +50,7 @@ def client(request, tmp_path_factory):
         ("union", "hi"),
         ("unresolved", '{"value":1.0}'),
         ("results", "list"),
+        ("readiness", "[true,false]"),
         ("replaced", "subclass"),
     ],
 )

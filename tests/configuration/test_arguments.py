@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import corkserve
 from corkserve.cli import main
 from corkserve.cli.options import argument_options
-from corkserve.configuration import arguments
+from corkserve.configuration import arguments, build_file
 from corkserve.exceptions import ConfigurationError, InvalidArgument
 from corkserve.framework.startup.planning import _forwarded_variables
 
@@ -42,7 +42,7 @@ class Sized(pydantic.BaseModel):
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.setenv("CORKSERVE_ARGUMENTS", "")
-    monkeypatch.setattr(arguments, "_project_folders", [tmp_path])
+    monkeypatch.setattr(build_file, "_project_folders", [tmp_path])
     monkeypatch.setattr(arguments, "_unread", None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "service.py").write_text(SOURCE)
@@ -64,9 +64,9 @@ def test_the_order_of_precedence(tmp_path, monkeypatch):
 
 def test_defaults_come_from_above_a_target_in_a_subfolder(tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.bentoml.build.args]\nday = 2024-01-02")
-    arguments.set_project(tmp_path / "src", tmp_path)
+    build_file.set_project(tmp_path / "src", tmp_path)
     assert corkserve.use_arguments().day == "2024-01-02"
-    arguments.set_project(tmp_path / "src", tmp_path / "src")
+    build_file.set_project(tmp_path / "src", tmp_path / "src")
     with pytest.raises(AttributeError, match="Give it with --arg day=VALUE"):
         _ = corkserve.use_arguments().day
 

@@ -24,7 +24,9 @@ from corkserve.adapters.store.manifest import (
 )
 from corkserve.adapters.store.model import CUSTOM_OBJECTS, Model
 from corkserve.adapters.store.tags import Tag, new_version
+from corkserve.configuration.build_file import project_build_file
 from corkserve.configuration.bundled import served_bundle
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import CorkserveException, InvalidArgument, NotFound
 from corkserve.observability.logs import log
 
@@ -46,7 +48,7 @@ def get_pinned(tag: Tag | str) -> Model:
 def locate(tag: Tag | str, is_pinned: bool = False) -> Path:
     """The model's folder. Given a version, it is found even if its manifest is damaged."""
     tag = Tag.from_taglike(tag)
-    tag = Tag.from_taglike(served_bundle().aliases.get(str(tag).removesuffix(":latest"), tag))
+    tag = Tag.from_taglike(_aliases().get(str(tag).removesuffix(":latest"), tag))
     name, version = tag.name, tag.version
     if version is None or version == "latest":
         version = pins.pinned_version(name, lambda: _latest(name)) if is_pinned else _latest(name)
@@ -59,6 +61,15 @@ def locate(tag: Tag | str, is_pinned: bool = False) -> Path:
     for observer in observers:
         observer(tag)
     return found[matches[0]]
+
+
+def _aliases() -> Mapping[str, str]:
+    """The tag that each stands for. A bundle has settled its own."""
+    settled = served_bundle().aliases
+    found = project_build_file() if conventions().reads_model_aliases and not settled else None
+    listed = found.settings.get("models") if found else None
+    entries = [each for each in listed if isinstance(each, dict)] if type(listed) is list else []
+    return settled or {str(e["alias"]): str(e.get("tag")) for e in entries if e.get("alias")}
 
 
 def _versions(name: str) -> dict[str, Path]:

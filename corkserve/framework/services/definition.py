@@ -15,6 +15,7 @@ from corkserve.framework.services.calls import calls_of
 from corkserve.framework.services.dependencies import Dependency
 from corkserve.framework.services.hooks import hook_names
 from corkserve.framework.services.inspection import members_of
+from corkserve.framework.services.leftovers import leftover_notices
 from corkserve.framework.services.method import ApiMethod
 from corkserve.framework.services.mounting import PENDING_MOUNTS, supply_self
 from corkserve.framework.web import Mount, WebParts, clean_prefix
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
 T = TypeVar("T")
-
-_BENTOML_MEMBERS = ("_bentoml_sdk.method", "_bentoml_sdk.service.dependency")  # Their modules.
 
 
 class ServiceDefinition(WebParts):
@@ -109,7 +108,7 @@ class ServiceDefinition(WebParts):
             routes,
             self.description,
             [
-                *(n for each in services for n in each._foreign_members()),
+                *(n for each in services for n in leftover_notices(each.name, each.inner)),
                 *(n for each in services for m in each.apis.values() for n in m.notices()),
             ],
             mounts=self._served_mounts(),
@@ -234,17 +233,6 @@ class ServiceDefinition(WebParts):
                     "@api on top, and not on a static or class method."
                 )
         return {name: member for name, member in members.items() if isinstance(member, kind)}
-
-    def _foreign_members(self) -> Iterator[str]:
-        """A notice for each member that the real BentoML made, in source for corkserve."""
-        for name, member in members_of(self.inner).items():
-            marks = vars(member) if inspect.isfunction(member) else ()
-            is_hook = any(mark.startswith("__bentoml_") for mark in marks)
-            if is_hook or type(member).__module__ in _BENTOML_MEMBERS:
-                yield (
-                    f"{self.name}.{name} is made by the real BentoML, and has no effect in a "
-                    "service of corkserve. Take its decorator, or depends, from corkserve."
-                )
 
     def _check_constructor(self) -> None:
         try:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from corkserve.exceptions import ConfigurationError, UnsupportedFeature
+from corkserve.exceptions import ConfigurationError, CorkserveException, UnsupportedFeature
+from corkserve.framework.probes import IS_READY
 from corkserve.framework.task_paths import with_task_calls
 
 if TYPE_CHECKING:
@@ -115,4 +117,20 @@ class Dependency:
                 return with_task_calls(call, lambda: self.remote.task_calls(method.name, is_async))
             return with_task_calls(call, lambda: stored_tasks(method, is_async, definition.name))
 
-        return Methods(definition.name, definition.apis, make)
+        methods = Methods(definition.name, definition.apis, make)
+        if "is_ready" not in definition.apis:
+            vars(methods)["is_ready"] = functools.partial(self._is_ready, channel)
+        return methods
+
+    async def _is_ready(self, channel: Any, timeout: float | None = None) -> bool:
+        """Whether it has a worker, and its `__is_ready__`, if any, says yes within `timeout` s."""
+        if self.url is not None:
+            answer = self.remote.is_ready()
+        elif channel.pool.can_serve and IS_READY in channel.pool.methods:
+            answer = channel.call_async(IS_READY, channel.capture(IS_READY, {}))
+        else:
+            return bool(channel.pool.can_serve)
+        try:
+            return bool(await asyncio.wait_for(answer, timeout))
+        except (asyncio.TimeoutError, CorkserveException):
+            return False

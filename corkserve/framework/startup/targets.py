@@ -13,8 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from corkserve.configuration import arguments
-from corkserve.configuration.build_file import build_files, find_build_file
+from corkserve.configuration.build_file import build_files, find_build_file, set_project
 from corkserve.exceptions import ImportServiceError
 from corkserve.framework.alias.hook import if_written_for_bentoml, is_aliased
 from corkserve.framework.application import Application
@@ -48,7 +47,7 @@ def import_target(target: str, working_dir: Path) -> Application:
     model = hugging_face_model(target)
     if not model and str(folder) not in sys.path[:1]:  # A model's folder may hold untrusted code.
         sys.path.insert(0, str(folder))
-    arguments.set_project(folder, working_dir.resolve())
+    set_project(folder, working_dir.resolve())
     started_in = Path.cwd()
     os.chdir(folder)  # A module may open its own files by relative path.
     try:
