@@ -22,6 +22,7 @@ class Conventions:
     hides_pending_tasks: bool = False  # They have the status `in_progress`.
     hides_import_errors: bool = False  # In `with importing():`, outside a server.
     reads_model_aliases: bool = False  # From the build settings, also when source is served.
+    reserves_is_ready: bool = False  # On a dependency with no class, it is no API method.
     shows_server_header: bool = False  # To middleware, which can then remove it.
 
 

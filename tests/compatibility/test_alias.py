@@ -160,6 +160,20 @@ def test_a_projects_own_tests_need_only_that_call(tmp_path):
     assert "1 passed" in done.stdout, done.stdout + done.stderr
 
 
+def test_a_server_that_is_reached_by_url_can_be_asked_if_it_is_ready(tmp_path):
+    script = """
+        import asyncio, socket, corkserve
+        corkserve.alias_bentoml()
+        import bentoml
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            class Caller:
+                other = bentoml.depends(url=f"http://127.0.0.1:{closed.getsockname()[1]}")
+            print(asyncio.run(Caller().other.is_ready(timeout=60)))
+    """
+    assert python(tmp_path, "-c", textwrap.dedent(script)).stdout == "False\n"
+
+
 def test_the_call_is_refused_once_the_real_one_is_imported(tmp_path):
     write(tmp_path, INSTALLED)
     done = python(tmp_path, "-c", "import bentoml, corkserve; corkserve.alias_bentoml()")

@@ -7,6 +7,7 @@ import functools
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import ConfigurationError, CorkserveException, UnsupportedFeature
 from corkserve.framework.probes import IS_READY
 from corkserve.framework.task_paths import with_task_calls
@@ -104,7 +105,10 @@ class Dependency:
             from corkserve.framework.services.remote import RemoteChannel, UntypedMethods
 
             if definition is None:
-                return UntypedMethods(self.remote)
+                untyped = UntypedMethods(self.remote)
+                if conventions().reserves_is_ready:
+                    vars(untyped)["is_ready"] = functools.partial(self._is_ready, None)
+                return untyped
             channel = RemoteChannel(self.remote, definition.apis)
         if channel is None:
             return self.on()
