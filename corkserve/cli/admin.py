@@ -39,7 +39,7 @@ def doctor(url: str, as_json: bool, strict: bool, token: str | None, ca_file: Pa
     except msgspec.DecodeError as error:
         raise click.ClickException(f"{url} gave no corkserve status: {error}.") from None
     if as_json:
-        keys = ("service", "health", "period_s", "outcomes", "workers", "findings")
+        keys = ("service", "health", "period_s", "outcomes", "workers", "rollout", "findings")
         shown = {key: getattr(snapshot, key) for key in keys}
         click.echo(json.dumps(msgspec.to_builtins(shown), indent=2))
     else:

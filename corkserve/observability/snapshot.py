@@ -275,3 +275,5 @@ class Snapshot(Struct):
     timeline: list[RouteSecond] = []
     workers: list[WorkerStatus] = []
     rollout: RolloutStatus | None = None  # The last one.
+    # Of API servers and services' commands, by name: how many, and the Unix time of the last.
+    other_restarts: dict[str, tuple[int, float | None]] = {}

@@ -232,6 +232,38 @@ def test_a_crash_is_an_error_and_a_restart(server):
     assert "Back has had 1 restart " in findings_of(server, "Back")["worker_restarted"]["evidence"]
 
 
+def test_an_api_server_that_died_is_a_finding(server):
+    server.children()["api:2"].kill()
+    server.wait_for_log("api:2 is ready again")
+    assert "api:2 has had 1 restart" in findings_of(server, "api:2")["worker_restarted"]["evidence"]
+
+
+@pytest.mark.full
+def test_a_worker_that_cannot_start_again_makes_the_service_fail(tmp_path):
+    source = """
+        import os, corkserve
+
+        @corkserve.service(metrics={"enabled": False})
+        class Once:
+            def __init__(self):
+                os.mkdir("started")
+
+            @corkserve.api
+            def ping(self) -> None: ...
+    """
+
+    def states():
+        return [each["state"] for each in server.get("/status.json").json()["workers"]]
+
+    with serve_source(source, tmp_path) as server:
+        assert snapshot_of(server)["health"] == "unknown"
+        assert "counts no errors" in doctor(server).output
+        server.children()["Once:1"].kill()
+        wait_until(lambda: states() == ["crash loop"])
+        done = doctor(server, "--strict")
+        assert done.exit_code == 1 and done.output.startswith("Once is failing.")
+
+
 def test_requests_leave_the_period_and_a_dead_api_servers_do_not_come_back(tmp_path, monkeypatch):
     def failed(at):
         found, _ = read_outcomes(read_registries(tmp_path, with_unnamed=True), at)

@@ -11,15 +11,16 @@ import pytest
 
 from tests.support.browser import chromium, look_like, unreadable
 from tests.support.loading import SEQUENCES, SOURCE, callers
-from tests.support.serving import serve_source, wait_until
+from tests.support.rollouts import Operator, environment, save
+from tests.support.serving import ROOT, serve, serve_source, wait_until
 
 pytestmark = pytest.mark.full
 
 
 def test_the_page_draws_a_loaded_server_and_says_when_it_is_gone(tmp_path):
     picture = os.environ.get("STATUS_SCREENSHOT")
-    source = SOURCE.replace("32, max_latency_ms=200", "16, max_latency_ms=800")
-    source = source.replace("0.016 + 0.0008", "0.080 + 0.002")  # So that the callers keep up.
+    source = SOURCE.replace("32, max_latency_ms=200", "16, max_latency_ms=600")
+    source = source.replace("0.016 + 0.0008", "0.032 + 0.0008")
     with chromium() as browser:
 
         def count(selector):
@@ -32,11 +33,12 @@ def test_the_page_draws_a_loaded_server_and_says_when_it_is_gone(tmp_path):
             browser.get(f"{server.url}/status")
             wait_until(lambda: "No requests in the last" in text())
             assert "healthy · no findings" in text() and "Embedder.embed" in text()
-            for more in (1, 2, 2, 3, 2, 3, 3, 8, 8):
+            for more in (1, 1, 2, 2, 3, 3):
                 load.enter_context(callers(server, more))
-                time.sleep(3.5 if picture and more == 8 else 0.6)
-            load.enter_context(callers(server, 24))
-            wait_until(lambda: count(".dot") > 50 and count(".bar") > 1 and count(".fitted"))
+                time.sleep(1 if picture else 0.3)
+            # With many rows each, so that the queue stays long on a busy machine.
+            load.enter_context(callers(server, 8, body={"texts": ["a"] * 8}))
+            wait_until(lambda: count(".dot") > 10 and count(".bar") > 1 and count(".fitted"))
             assert count("svg") == 5 and "NaN" not in browser.page_source.split("<script>")[0]
             wait_until(lambda: "batching.max_batch_size=32" in text())
             if picture:
@@ -110,6 +112,30 @@ def test_errors_come_first_idle_time_is_a_gap_and_it_all_fits_a_phone(tmp_path):
         assert len(texts("[aria-label='Latency, ms'] :is(.line, .point).cool")) >= 2
         requests, latency, queue = (text for text in texts("svg") if "now" in text)
         assert len({text[text.index("now") :] for text in (requests, latency, queue)}) == 1
+        assert browser.get_log("browser") == []
+
+
+def test_a_rollout_shows_both_sides_and_each_workers_version(tmp_path):
+    save(tmp_path, "m:first")
+    folder, env = ROOT / "tests" / "rollouts", environment(tmp_path) | {"PYTHONPATH": str(ROOT)}
+    with (
+        serve("one_service.py", folder, env=env) as server,
+        chromium() as browser,
+        look_like(browser, 375, "light"),
+    ):
+
+        def text():
+            return browser.execute_script("return document.getElementById('health').innerText")
+
+        save(tmp_path, "m:second")
+        Operator(server).run("start", "m:second", "--share", "50%")
+        wait_until(lambda: server.post("/ask", {}).text == "second")
+        browser.get(f"{server.url}/status")
+        wait_until(lambda: "m:second gets 50% of the requests" in text() and "up " in text())
+        assert text().index("Scorer:1\t") < text().rindex("m:first") < text().index("Scorer:1@1")
+        assert "canarym:second" in text() and unreadable(browser) == []
+        Operator(server).run("rollback")
+        wait_until(lambda: "m:second was rolled back" in text() and "@1" not in text())
         assert browser.get_log("browser") == []
 
 

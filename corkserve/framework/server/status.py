@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from corkserve.framework import snapshots
@@ -52,23 +52,19 @@ async def take_snapshot(path: RequestPath) -> Snapshot:
     path.update_rings(this_second())
     totals = await asyncio.to_thread(read_registries, deployment.metrics_folder, with_unnamed=True)
     snapshot.at = this_second()
-    if deployment.settings.server.metrics.enabled:
-        snapshot.outcomes, snapshot.timeline = read_outcomes(totals, snapshot.at)
-        for outcomes in snapshot.outcomes:
-            outcomes.method = routes.get(outcomes.name)
-        snapshot.outcomes += _failures_behind_routes(snapshot)
+    snapshot.outcomes, snapshot.timeline = read_outcomes(totals, snapshot.at)
+    for outcomes in snapshot.outcomes:
+        outcomes.method = routes.get(outcomes.name)
+    snapshot.outcomes += _behind_routes(snapshot, deployment.hosted)
     snapshot.period_s = _period_s(snapshot, path.started_at)
-    restarted = read_restarts(totals)
     snapshot.workers = [w for name, pool in pools.items() for w in _workers(pool, answers[name][1])]
     if path.rollouts is not None:
         await _add_rollout(snapshot, path.rollouts, totals)
-    for worker in snapshot.workers:
-        if worker.runner not in deployment.remotes:  # Whoever runs a runner server restarts it.
-            worker.restarts, worker.restarted_at = restarted.get(worker.name, (0, None))
+    _add_restarts(snapshot, totals, deployment.remotes)
     _add_turned_away(snapshot, totals)
     snapshot.key_file_error = path.key_file_error
     snapshot.findings = diagnose(snapshot)
-    snapshot.health = health_of(snapshot)
+    snapshot.health = health_of(snapshot, deployment.settings.server.metrics.enabled)
     return snapshot
 
 
@@ -103,11 +99,18 @@ def _methods_by_route(path: RequestPath) -> dict[str, str]:
     return names | {application.label_of(m): f"{m.runner}.{m.method}" for m in application.models}
 
 
-def _failures_behind_routes(snapshot: Snapshot) -> list[Outcomes]:
-    """Of the methods that fail more often than their routes show, as when a service calls them."""
+def _behind_routes(snapshot: Snapshot, hosted: str | None) -> list[Outcomes]:
+    """Of the methods that fail more often than their routes show, as when a service calls them.
+
+    A runner server's requests come by no route, so it has every method that was called.
+    """
     shown = {each.method: each.failed for each in snapshot.outcomes}
     found = map(_outcomes_in_workers, snapshot.methods)
-    return [each for each in found if each.failed > shown.get(each.method, 0)]
+    return [
+        each
+        for each in found
+        if each.failed > shown.get(each.method, 0) or (hosted and each.requests)
+    ]
 
 
 def _outcomes_in_workers(method: MethodStatus) -> Outcomes:
@@ -145,6 +148,21 @@ def _workers(pool: WorkerPool, answers: list[WorkerStatus | None]) -> Iterator[W
             yield WorkerStatus(pool.name, None, "silent")
         if not (pool.connections or ready):
             yield WorkerStatus(pool.name, None, "unreachable")
+
+
+def _add_restarts(
+    snapshot: Snapshot, totals: Mapping[Series, list[float]], remotes: Container[str]
+) -> None:
+    restarts = read_restarts(totals)
+    for worker in snapshot.workers:
+        if worker.runner not in remotes:  # Whoever runs a runner server restarts it.
+            worker.restarts, worker.restarted_at = restarts.pop(worker.name, (0, None))
+    # The rest also has workers that were unloaded or rolled back.
+    snapshot.other_restarts = {
+        name: each
+        for name, each in restarts.items()
+        if name.startswith("api:") or ":command:" in name
+    }
 
 
 def _add_turned_away(snapshot: Snapshot, totals: Mapping[Series, list[float]]) -> None:

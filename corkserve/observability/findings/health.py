@@ -19,7 +19,7 @@ _SEE_THE_LOG = "The server's log has each traceback, under the X-BentoML-Request
 _SEE_THE_CODE = "See the code that chose that status. If a mounted app raised, see the log."
 
 
-def health_of(snapshot: Snapshot) -> Health:
+def health_of(snapshot: Snapshot, counts_requests: bool) -> Health:
     served = {each.runner for each in snapshot.workers if each.state == "ready"}
     if any(each.runner not in served for each in snapshot.workers) or any(
         each.failed >= max(1, _FAILING_SHARE * each.requests) for each in snapshot.outcomes
@@ -27,7 +27,8 @@ def health_of(snapshot: Snapshot) -> Health:
         return "failing"
     if any(each.id in IDS for each in snapshot.findings) or any(map(_refuses, snapshot.outcomes)):
         return "degraded"
-    return "healthy" if all(each.is_measured for each in snapshot.methods) else "unknown"
+    is_known = counts_requests and all(each.is_measured for each in snapshot.methods)
+    return "healthy" if is_known else "unknown"
 
 
 def calls_fail(snapshot: Snapshot) -> Iterator[Finding]:
@@ -87,21 +88,23 @@ def workers_silent(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def workers_restarted(snapshot: Snapshot) -> Iterator[Finding]:
-    for runner in dict.fromkeys(each.runner for each in snapshot.workers):
-        workers = [each for each in snapshot.workers if each.runner == runner]
-        ago_s = snapshot.at - max(each.restarted_at or 0 for each in workers)
-        if ago_s < PERIOD_S:
-            count = sum(each.restarts or 0 for each in workers)
-            yield Finding(
-                "worker_restarted",
-                "warning",
-                runner,
-                "A worker died or hung",
-                f"It was replaced {duration(ago_s)} ago. {runner} has had {count:,} "
-                f"restart{'s' * (count != 1)} since the server started.",
-                "The server's log says how it ended. If a batch rightly takes longer than "
-                "batch_timeout_s, raise that.",
-            )
+    restarts = dict(snapshot.other_restarts)
+    for worker in snapshot.workers:
+        count, at = restarts.get(worker.runner, (0, 0))
+        latest = max(at or 0, worker.restarted_at or 0)
+        restarts[worker.runner] = count + (worker.restarts or 0), latest
+    for name, (count, at) in restarts.items():
+        if (ago_s := snapshot.at - (at or 0)) >= PERIOD_S:
+            continue
+        title, fix = "A process died", "The server's log says how it ended."
+        if name not in snapshot.other_restarts:
+            title = "A worker died or hung"
+            fix += " If a batch rightly takes longer than batch_timeout_s, raise that."
+        evidence = (
+            f"It was replaced {duration(ago_s)} ago. {name} has had {count:,} "
+            f"restart{'s' * (count != 1)} since the server started."
+        )
+        yield Finding("worker_restarted", "warning", name, title, evidence, fix)
 
 
 def requests_refused(snapshot: Snapshot) -> Iterator[Finding]:

@@ -264,7 +264,9 @@ function workerRecord(worker) {
   const known = (value, format) => [value === null ? "–" : format(value)];
   const details = worker.pid === null ? [] : [...worker.models, `corkserve ${worker.version}`,
     `up ${duration(worker.uptime_s)}`, `pid ${worker.pid} on ${worker.host}`];
-  return [worker.index === null ? worker.runner : `${worker.runner}:${worker.index}`, [
+  if (worker.is_canary) details.unshift("canary");
+  const name = worker.index === null ? worker.runner : `${worker.runner}:${worker.index}`;
+  return [worker.rollout ? `${name}@${worker.rollout}` : name, [
     [worker.state, worker.state === "ready" ? "fine" : "bad"],
     [worker.restarts ?? "–", worker.restarts && "warn"],
     known(worker.cpu_cores, cores => `${Math.round(100 * cores)}%`),
@@ -274,6 +276,19 @@ function workerRecord(worker) {
 
 const workersCard = ({ workers }) => html("section", "", html("div", "title", html("h2", "", "Workers")),
   table(["Worker", "State", "Restarts", "CPU", "Memory"], workers.map(workerRecord)));
+
+function rolloutCard({ number, state, share, reason, stable, canary }) {
+  const verb = { loading: "is loading", serving: `gets ${figure(100 * share)}% of the requests` }[state] ?? `was ${state}`;
+  const side = (name, { models, requests, errors, invalid, retries, latency_ms: latency }) => [name, [
+    [figure(requests)], errors ? [percent(errors, requests), "bad"] : ["0"],
+    ...[latency.p50, latency.p99].map(ms => [ms ? `${figure(ms)} ms` : "–"]),
+  ], [...models, invalid && `${figure(invalid)} invalid`, retries && `${figure(retries)} also sent to the stable version`]
+    .filter(Boolean).map(text => html("span", "", text))];
+  return html("section", "", html("div", "title", html("h2", "", `Rollout ${number}`)),
+    html("p", reason ? "warn" : "", `${canary.models.join(", ")} ${verb}. ${reason}`),
+    stable.requests + canary.requests > 0 &&
+      table(["Since it began", "All", "Errors", "p50", "p99"], [side("stable", stable), side("canary", canary)]));
+}
 
 const findingCard = finding => html("article", finding.severity,
   html("h3", "", finding.title, html("span", "", finding.method)),
@@ -304,7 +319,8 @@ function show(snapshot) {
   showState(VERDICTS[health], `${verdict} · ${findings.length ? counted(findings.length, "finding") : "no findings"}`);
   const isFault = finding => HEALTH_FINDINGS.includes(finding.id);
   showFindings("faults", findings.filter(isFault));
-  byId("health").replaceChildren(requestsCard(snapshot), workersCard(snapshot));
+  const rollouts = snapshot.rollout ? [rolloutCard(snapshot.rollout)] : [];
+  byId("health").replaceChildren(requestsCard(snapshot), ...rollouts, workersCard(snapshot));
   showFindings("findings", findings.filter(each => !isFault(each)));
   byId("methods").replaceChildren(...methods.map(methodCard));
 }
