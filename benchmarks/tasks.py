@@ -43,7 +43,8 @@ class _TaskSetup(Setup):
 @contextlib.contextmanager
 def _serve(**tasks: Any) -> Iterator[Server]:
     # Beside the checkout, since the usual temporary folder may be in memory.
-    with tempfile.TemporaryDirectory(dir=peers.ROOT, prefix=".tasks-") as folder:
+    (runs := peers.ROOT / "benchmarks" / ".runs").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=runs) as folder:
         tasks["url"] = f"sqlite:///{folder}/tasks.sqlite"
         settings = {"tasks": tasks, "target_ms": accel.TARGET_MS, "checkout": str(peers.ROOT)}
         server = Server(_TaskSetup("corkserve", "accel", settings))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from corkserve.configuration.environment import variable
+from corkserve.configuration.environment import home_folder
 
 MANIFEST = "corkserve-bundle.yaml"
 CHECKSUMS = "checksums.json"  # Of every other file.
@@ -16,5 +16,4 @@ WHEELS = "wheels"  # In `PYTHON`.
 
 def root() -> Path:
     """The store: `<root>/<name>/<version>/`."""
-    home = Path((variable("HOME") or "~/.corkserve").strip())
-    return home.expanduser().absolute() / "corkserve-bundles"
+    return home_folder() / "corkserve-bundles"

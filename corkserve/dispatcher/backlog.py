@@ -31,6 +31,7 @@ _LONGEST_SHARE = 0.4
 _QUIET = 10
 _NEARLY_FREE = 1.25
 _GROWTH = 2  # over the largest batch that has been timed
+_AFTER_ANY_DEADLINE_S = 1e12
 
 Plan = tuple[list[Piece], ReleaseReason]
 
@@ -51,6 +52,11 @@ class Backlog:
     @property
     def count(self) -> int:
         return self._queue.count + len(self._parts)
+
+    @property
+    def urgency_s(self) -> float:
+        """Later than every live request's, and such that the oldest task of a worker goes first."""
+        return _AFTER_ANY_DEADLINE_S + self._oldest().arrived_s if self.count else math.inf
 
     def push(self, task: Request, target_s: float) -> None:
         """`target_s` is the least time that a live request to this worker is allowed."""
@@ -81,7 +87,7 @@ class Backlog:
     def next_batch(self, policy: BatchPolicy, now_s: float) -> Plan | float:
         """A batch of tasks alone, or else when to ask again."""
         live, limit = self._live, self._retry.batch_limit
-        head = self._parts[0][0][0] if self._parts else self._queue.classes[0].requests[0]
+        head = self._oldest()
         if not policy.merge:
             if live.count:
                 return math.inf
@@ -138,6 +144,9 @@ class Backlog:
             return 0
         pieces += tasks
         return self._queue.take(tasks)
+
+    def _oldest(self) -> Request:
+        return self._parts[0][0][0] if self._parts else self._queue.classes[0].requests[0]
 
     def _longest_s(self) -> float:
         return _LONGEST_SHARE * self._target_s

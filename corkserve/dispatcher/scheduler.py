@@ -323,6 +323,8 @@ class CorkDispatcher:
     def urgency_s(self) -> float:
         """The earliest deadline among the waiting requests, or infinity."""
         due_s = self._queue.earliest_due_s()
+        if self._backlog is not None:
+            due_s = min(due_s, self._backlog.urgency_s)
         if self._retry.parts:
             return min([due_s, *(request.due_s for request in self._retry.waiting())])
         return due_s

@@ -120,6 +120,11 @@ def plan_release(
         host = hosts[runner.name]
         workloads.append(Workload(host, own, serve, secrets(runner), size, on_load, on_cpu))
     notices += _general_notices(settings)
+    if application.tasks and not (settings.server.tasks.url or "").startswith("postgres"):
+        notices.append(
+            "Set api_server.tasks.url to a PostgreSQL database. Otherwise each pod has tasks of "
+            "its own, and they are lost with it."
+        )
     server = replace(settings.server, shutdown_delay_s=overrides.shutdown_delay_s)
     files = overrides.tls_files
     return Release(

@@ -1,5 +1,6 @@
 """Tasks use the room that live requests leave, and nothing more. The clock is virtual."""
 
+import functools
 import math
 import random
 from types import SimpleNamespace
@@ -50,10 +51,13 @@ def run_beside_backlog(worker, live_per_s, task_group=None, is_bad=lambda task: 
 
 
 CAPACITY_PER_S = 32 / 0.052
+full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize("load", [0.1, 0.5, 0.8])
-@pytest.mark.parametrize(("target_ms", "least_use"), [(60_000, 0.97), (150, 0.95), (110, 0.8)])
+@pytest.mark.parametrize("load", [full(0.1), 0.5, full(0.8)])
+@pytest.mark.parametrize(
+    ("target_ms", "least_use"), [full(60_000, 0.97), (150, 0.95), full(110, 0.8)]
+)
 def test_live_requests_stay_on_time_beside_a_backlog(worker, load, target_ms, least_use):
     outcome = run_beside_backlog(worker(max_latency_ms=target_ms), load * CAPACITY_PER_S)
     alone = run_beside_backlog(worker(max_latency_ms=target_ms), load * CAPACITY_PER_S, backlog=0)
@@ -140,3 +144,16 @@ def test_tasks_leave_time_for_another_method_of_the_worker(worker):
     engine.finish("own", started[0], own.now_s + 0.04, 0.04)
     engine.step(own.now_s + 0.04)
     assert started[0].rows <= 20 and members(started[1]) == [live]
+
+
+def test_the_tasks_of_two_methods_start_in_their_order(worker):
+    engine, started = Engine(1), []
+    for name in "ab":
+        runner = SimpleNamespace(execute=lambda batch, name=name: started.append((name, batch)))
+        engine.add_method(name, runner, worker(max_batch_size=1).dispatcher)
+    for now_s, name in enumerate("aabab"):
+        engine.submit(name, Request(1, now_s, priority=TASK_PRIORITY), now_s)
+    for now_s in range(5, 10):
+        engine.step(now_s)
+        engine.finish(*started[-1], now_s + 1, 1)
+    assert "".join(name for name, _ in started) == "aabab"

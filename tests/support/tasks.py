@@ -6,12 +6,12 @@ import json
 from tests.support.serving import ROOT, serve, wait_until
 
 
-def serve_jobs(home, gate, *flags, server=None, folder=ROOT / "tests/tasks", **tasks):
+def serve_jobs(home, gate, server=None, folder=ROOT / "tests/tasks", command=None, **tasks):
     """`tasks` and `server` are settings."""
     configuration = home / "configuration.yaml"
     configuration.write_text(json.dumps({"api_server": {"tasks": tasks, **(server or {})}}))
     env = {**gate.env, "CORKSERVE_HOME": str(home), "CORKSERVE_CONFIG": str(configuration)}
-    return serve("service:Jobs", folder, *flags, env=env)
+    return serve("service:Jobs", folder, env=env, command=command)
 
 
 def kill_all(server):

@@ -2,9 +2,12 @@
 
 import shutil
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
+from benchmarks.endurance.subject import can_fill_temporary_folder
 from tests.support.serving import ROOT, wait_until
 from tests.support.tasks import Tasks, kill_all, serve_jobs
 
@@ -105,3 +108,23 @@ def test_two_projects_in_one_home_keep_their_tasks_apart(tmp_path, gate):
         task_id = Tasks(first.http, "one").submit(row="a")
         assert Tasks(second.http, "one").ask("status", task_id).status_code == 404
         assert Tasks(first.http, "one").result(task_id).text == "A"
+
+
+@pytest.mark.full
+def test_a_full_disk_refuses_tasks_until_it_has_room(tmp_path, gate):
+    if not can_fill_temporary_folder():
+        pytest.skip("needs a mount namespace")
+    (disk := tmp_path / "disk").mkdir()
+    script = (
+        'mount -t tmpfs -o size=16m tmpfs "$0" && head -c 14M /dev/zero > "$0/other" && exec "$@"'
+    )
+    command = ["unshare", "--mount", "sh", "-c", script, disk, sys.executable, "-m", "corkserve"]
+    with serve_jobs(tmp_path, gate, command=command, url=f"sqlite:///{disk}/t.sqlite") as server:
+        one, ids = Tasks(server.http, "one"), []
+        while (reply := one.try_submit(row="a" * 100_000)).is_success:
+            ids.append(reply.json()["task_id"])
+        assert (reply.status_code, reply.json()["reason"]) == (503, "task_store_full")
+        assert one.ask("status", ids[0]).is_success and server.post("/live").text == "here"
+        Path(f"/proc/{server.process.pid}/root{disk}/other").unlink()
+        assert {one.result(each).text for each in ids} == {"A" * 100_000}
+        assert one.result(one.submit(row="b")).text == "B"

@@ -1,5 +1,8 @@
 """A service's own code submits tasks. The servers are test apps, whose workers are threads."""
 
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import pydantic
@@ -8,6 +11,7 @@ from starlette.testclient import TestClient
 
 import corkserve
 from corkserve.exceptions import ConfigurationError, StateException
+from tests.support.serving import PATIENCE_S
 from tests.support.tasks import Tasks
 
 
@@ -89,3 +93,51 @@ def test_a_route_cannot_take_the_path_of_a_tasks():
 
     with pytest.raises(ConfigurationError, match="so does the task job"):
         Clash.to_asgi()
+
+
+def test_tasks_take_no_place_of_a_live_request():
+    has_started, may_end = threading.Event(), threading.Event()
+
+    @corkserve.service(threads=2, traffic={"max_concurrency": 1})
+    class Narrow:
+        @corkserve.task
+        def job(self, waits: bool) -> bool:
+            has_started.set()
+            return waits and may_end.wait(PATIENCE_S)
+
+    with TestClient(Narrow.to_asgi()) as client:
+        task_id = (job := Tasks(client, "job")).submit(waits=True)
+        assert has_started.wait(PATIENCE_S)
+        live = client.post("/job", json={"waits": False})
+        may_end.set()
+        assert live.json() is False and job.result(task_id).json() is True
+
+
+def test_a_store_that_was_named_must_be_usable(tmp_path):
+    (tmp_path / "file").touch()
+
+    @corkserve.service(tasks={"url": f"sqlite:///{tmp_path}/file/tasks.sqlite"})
+    class Nowhere:
+        @corkserve.task
+        def job(self) -> None: ...
+
+    with pytest.raises(ConfigurationError, match=r"cannot be kept in .*file/tasks\.sqlite"):
+        TestClient(Nowhere.to_asgi()).__enter__()
+
+
+def test_a_service_with_no_tasks_imports_no_database():
+    source = """if True:
+        import sys, corkserve
+        from starlette.testclient import TestClient
+
+        @corkserve.service
+        class Plain:
+            @corkserve.api
+            def one(self) -> int:
+                return 1
+
+        with TestClient(Plain.to_asgi()) as client:
+            assert client.post("/one").json() == 1 and client.get("/docs.json").is_success
+        assert not {"sqlalchemy", "sqlite3", "corkserve.framework.tasks"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", source], check=True)

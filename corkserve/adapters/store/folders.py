@@ -21,7 +21,7 @@ from corkserve.adapters.names import is_valid_name
 from corkserve.adapters.store.manifest import MANIFEST
 from corkserve.adapters.store.tags import Tag, new_version
 from corkserve.configuration.bundled import MODELS, served_bundle
-from corkserve.configuration.environment import HOME_VARIABLES, variable
+from corkserve.configuration.environment import HOME_VARIABLES, home_folder
 from corkserve.exceptions import CorkserveException
 
 _STAGING = ".staging"
@@ -30,7 +30,7 @@ _YOUNGEST_ABANDONED_S = 60
 
 
 def own_root() -> Path:
-    return _home(variable("HOME") or "~/.corkserve") / "corkserve-models"
+    return home_folder() / "corkserve-models"
 
 
 def all_roots() -> list[Path]:

@@ -15,6 +15,7 @@ _MODULES_BY_HOME = {
         bentoml bentoml._internal bentoml._internal.context bentoml._internal.runner
         bentoml._internal.runner.runnable bentoml._internal.runner.runner bentoml._internal.tag
         _bentoml_impl _bentoml_impl.client _bentoml_impl.client.http _bentoml_sdk
+        _bentoml_impl.client.task _bentoml_impl.tasks _bentoml_impl.tasks.result
         _bentoml_sdk.decorators _bentoml_sdk.io_models _bentoml_sdk.service
         _bentoml_sdk.service.config _bentoml_sdk.service.dependency _bentoml_sdk.service.factory""",
     "corkserve.exceptions": "bentoml.exceptions",
@@ -44,10 +45,13 @@ _OWN_NAMES = {
             name: f"corkserve.bentos:{name}"
             for name in ("delete", "export_bento", "get", "import_bento", "list")
         },
+        "AsyncTask": "corkserve.framework.clients.tasks:AsyncTask",
         "Bento": "corkserve.bentos:Bundle",
         "Dependency": "corkserve.framework.services.dependencies:Dependency",
         **dict.fromkeys(_TYPED_DICTS.split(), "builtins:dict"),
+        "ResultStatus": "corkserve.framework.clients.tasks:TaskStatus",
         "ServiceContext": "corkserve:Context",
+        "Task": "corkserve.framework.clients.tasks:Task",
         "__version__": f"{__name__}:VERSION",
     },
     "corkserve.exceptions": {

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import json
 import os
 import re
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
+from corkserve.configuration.arguments import given_arguments
+from corkserve.configuration.bundled import served_bundle
 from corkserve.configuration.environment import home_folder
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.application import Application
@@ -33,17 +36,21 @@ def with_task_store(application: Application, deployment: Deployment, is_test: b
             with database.writing():
                 log.info("Tasks are kept in %s", database)
         except StoreUnavailable as error:
-            raise ConfigurationError(
-                f"Tasks cannot be kept in {database}: {error.cause}. Make it writable, or set "
-                "api_server.tasks.url."
-            ) from None
+            text = f"Tasks cannot be kept in {database}: {error.cause.rstrip('.')}."
+            if server.tasks.url:
+                raise ConfigurationError(f"{text} Check api_server.tasks.url.") from None
+            log.warning("%s They get 503 until it is writable, or tasks.url is set.", text)
     return replace(deployment, settings=replace(settings, server=replace(server, tasks=tasks)))
 
 
 def _default_path(application: Application) -> Path:
-    """Two projects may each have a `Service.predict`, and must not run each other's tasks."""
+    """Two projects may each have a `Service.predict`, and must not run each other's tasks.
+
+    Nor must one project that is served with two sets of arguments. A bundle's versions do.
+    """
     entry = application.entry
     source = os.path.realpath(getattr(inspect.getmodule(entry.factory), "__file__", None) or ".")
-    digest = sha256(os.fsencode(f"{source}:{entry.name}")).hexdigest()[:12]
+    identity = served_bundle().name or source, entry.name, given_arguments()
+    digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
     name = re.sub(r"\W", "_", entry.name, flags=re.ASCII)[:64]
     return home_folder() / "corkserve-tasks" / f"{name}-{digest}.sqlite"

@@ -87,8 +87,8 @@ class TaskQueue:
         else:
             each = _ASYNC_TASKS
         most = server.tasks.concurrency or each * len(pool.connections)
-        if (limit := settings.traffic.max_concurrency) is not None:  # Live callers keep half.
-            most = min(most, math.ceil(limit / 2 / server.workers))
+        if (limit := settings.traffic.max_concurrency) is not None:  # Workers do not count tasks.
+            most = min(most, math.ceil(limit / server.workers))
         return min(most, _MOST_IN_PROGRESS) - len(self.runs)
 
     def start(self, task: Claimed) -> None:

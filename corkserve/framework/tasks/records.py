@@ -16,7 +16,9 @@ from corkserve.framework.server.tokens import Tenant
 from corkserve.runners.rpc.messages import RequestHead
 
 # A header, a query parameter or a value of middleware with such a name is never stored.
-_CREDENTIAL = re.compile(rb"auth(?!or\b)|cookie|credential|jwt|passw|secret|token\b|key\b", re.I)
+_CREDENTIAL = re.compile(
+    rb"auth(?!or\b)|cookie|credential|jwt|passw|secret|session|signature|token\b|key\b", re.I
+)
 # These are about the request that submitted the task, and not about its run.
 _SUBMITTERS = (b"x-priority", b"x-deadline-ms", b"content-length", b"transfer-encoding")
 

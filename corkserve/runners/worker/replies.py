@@ -107,6 +107,10 @@ class Replies:
             self._tracer.begin(request)
         return self._open_count
 
+    def count_tasks(self) -> int:
+        requests = (each for caller in self.callers.values() for each in caller.requests.values())
+        return sum(request.is_task for request in requests if request.priority)
+
     def batches_of(self, request: WorkerRequest) -> list[RunningBatch]:
         """The running batches that have some of its rows."""
         if request in self._alone:

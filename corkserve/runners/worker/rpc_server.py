@@ -129,11 +129,17 @@ class CallerConnection(RpcProtocol):
         loan = self._loans.get(message.loan_id) if self._loans else None
         request = WorkerRequest(message, buffers, self._id, self._is_worker, loan)
         excess = server.replies.open(request) - server.max_concurrency
-        if excess > 0 and excess > server.steps.open_count and not runner.method.is_internal:
+        if excess > 0 and self._is_refused(request, runner, excess):
             text = f"{runner.label} is at its traffic.max_concurrency. Try again, or raise it."
             server.replies.fail(request, CorkserveException(text, error_code=429))
         else:
             runner.submit(request, now_s, is_lone)
+
+    def _is_refused(self, request: WorkerRequest, runner: MethodRunner, excess: float) -> bool:
+        """Steps and tasks do not count against `traffic.max_concurrency`."""
+        if runner.method.is_internal or request.is_task:
+            return False
+        return excess > self._server.steps.open_count + self._server.replies.count_tasks()
 
     def _follow_up(self, message: Cancel | Credit | Input) -> None:
         replies = self._server.replies

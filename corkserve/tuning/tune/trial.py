@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -34,6 +35,8 @@ class TrialFailure(CorkserveException):
 def trial_server(target: TuneTarget, config: Path) -> Iterator[ServerClient]:
     log = config.with_suffix(".log")
     options = f"{variable('CONFIG_OPTIONS') or ''} {_OPTIONS}"
+    # A trial must not run the real server's tasks.
+    options += " api_server.tasks.url=" + json.dumps(f"sqlite:///{config.with_suffix('.sqlite')}")
     command = [sys.executable, "-m", "corkserve", "serve", "--host=127.0.0.1", "--port=0"]
     command += [f"--working-dir={target.working_dir}", "--timeout-graceful-shutdown=2"]
     with log.open("wb") as output:
