@@ -17,6 +17,8 @@ class Conventions:
     ignores_unresolved_return_hints: bool = False  # Likewise.
     writes_nan_as_null: bool = False  # In JSON, but for a `float` that is hinted outside a model.
     sends_any_text_bare: bool = False  # With no quotes, even if the hint is not `str`.
+    sends_non_arrays: bool = False  # A method that is hinted to return an array may return a dict.
+    allows_built_in_paths: bool = False  # POST /metrics runs a method, and GET is still ours.
     validates_calls: bool = False  # From Python: converts plain values, and drops extra ones.
     passes_context_variables: bool = False  # From middleware to the method.
     hides_pending_tasks: bool = False  # They have the status `in_progress`.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from corkserve.configuration.declared import Declared
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs.base import Codec
 from corkserve.framework.task_paths import task_paths
@@ -79,7 +80,8 @@ class Application:
             raise ConfigurationError(
                 f"{self.entry.name} has nothing to serve. Give it an API method, or mount an app."
             )
-        owners = {self.path_prefix + path: "corkserve itself" for path in _BUILT_IN_PATHS}
+        reserved = () if conventions().allows_built_in_paths else _BUILT_IN_PATHS
+        owners = {self.path_prefix + path: "corkserve itself" for path in reserved}
         owners |= {route.path: "OpenAI's protocol" for route in self.openai_routes}
         for route in self.routes:
             owners |= {at: f"the task {route.method}" for _, at in route.task_paths.values()}

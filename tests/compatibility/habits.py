@@ -93,6 +93,26 @@ class Habits:
     def unresolved(self) -> OrderedDict:
         return Score(value=1)
 
+    @bentoml.api(output_spec=dict)
+    def plain_spec(self):
+        return {"a": 1}
+
+    @bentoml.api
+    def dict_for_array(self) -> np.ndarray:
+        return {"error": "No."}
+
+    @bentoml.api
+    def rows_for_array(self) -> np.ndarray:
+        return [{"a": 1}, None]
+
+    @bentoml.api
+    def healthz(self) -> str:
+        return "own"
+
+    @bentoml.api(route="/metrics")
+    def own_metrics(self) -> str:
+        return "own"
+
     @bentoml.api
     async def relay(self, arguments: dict) -> list[str]:
         return await self.inner_service.to_async.kinds(**arguments)

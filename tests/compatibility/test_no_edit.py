@@ -49,6 +49,9 @@ def client(request, tmp_path_factory):
         ("unhinted", "hi"),
         ("union", "hi"),
         ("unresolved", '{"value":1.0}'),
+        ("plain_spec", '{"a":1}'),
+        ("dict_for_array", '{"error":"No."}'),
+        ("rows_for_array", '[{"a":1},null]'),
         ("results", "list"),
         ("readiness", "[true,false]"),
         ("replaced", "subclass"),
@@ -57,6 +60,13 @@ def client(request, tmp_path_factory):
 def test_a_result_is_written_as_bentoml_writes_it(client, method, body):
     reply = client.post(f"/{method}", json={})
     assert (reply.status_code, reply.text.replace(" ", "")) == (200, body)
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/metrics"])
+def test_a_method_shares_a_built_in_path_with_the_server(client, path):
+    assert client.post(path, json={}).text == "own"
+    built_in = client.get(path)
+    assert built_in.status_code == 200 and built_in.text != "own"
 
 
 def test_a_call_to_a_dependency_is_validated(client):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
@@ -90,6 +91,9 @@ class Encoder:
             self._is_text or self._output_kind in ("tensor", "file") or is_exact
         )
         self._is_bare_tensor = isinstance(bare_wire_type(self._output_hint), TensorSchema)
+        self._without_hint = None  # For a result that the hint's array cannot hold.
+        if self._output_kind == "tensor" and conventions().sends_non_arrays:
+            self._without_hint = Encoder(replace(signature, output=Any, output_spec=None))
 
     def encode(self, result: Any, headers: Headers) -> Response:
         accept = headers.get(b"accept", _ANYTHING)
@@ -109,7 +113,12 @@ class Encoder:
                     return self.encode(result.tolist(), headers)
         if response := self._as_file(result):
             return response
-        value = self._fit_to_hint(result)
+        try:
+            value = self._fit_to_hint(result)
+        except InternalServerError:
+            if self._without_hint is None or is_tensor(result):
+                raise
+            return self._without_hint.encode(result, headers)
         if self._output_kind == "file" and isinstance(value, PurePath):
             raise InternalServerError(f"{self._name} must return a pathlib.Path to send a file.")
         for offer in () if is_default else media.preferences(accept, _REPLY_OFFERS):

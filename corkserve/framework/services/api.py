@@ -155,10 +155,8 @@ def _check(label: str, options: Mapping[str, Any], given: Mapping[str, Any]) -> 
         "max_concurrent_batches needs batchable=True. To run several requests to a sync method at "
         "once, set `threads` on its service": not given.get("batchable")
         and given.get("max_concurrent_batches", 1) != 1,
-        "input_spec and output_spec must be pydantic models": not all(
-            hasattr(given[key], "model_fields")
-            for key in given.keys() & {"input_spec", "output_spec"}
-        ),
+        "input_spec must be a pydantic model": "input_spec" in given
+        and not hasattr(given["input_spec"], "model_fields"),
         "warmup must be a dict of arguments, or a function that returns one": not (
             callable(warmup := given.get("warmup", {})) or isinstance(warmup, Mapping)
         ),
