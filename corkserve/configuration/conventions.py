@@ -25,6 +25,7 @@ class Conventions:
     hides_import_errors: bool = False  # In `with importing():`, outside a server.
     reads_model_aliases: bool = False  # From the build settings, also when source is served.
     reserves_is_ready: bool = False  # On a dependency with no class, it is no API method.
+    accepts_invalid_tasks: bool = False  # They fail when they run, and `get` has the 400.
     shows_server_header: bool = False  # To middleware, which can then remove it.
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from corkserve.configuration.declared import Declared
 from corkserve.configuration.conventions import conventions
+from corkserve.configuration.declared import Declared
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs.base import Codec
 from corkserve.framework.task_paths import task_paths

@@ -105,6 +105,10 @@ class Habits:
     def rows_for_array(self) -> np.ndarray:
         return [{"a": 1}, None]
 
+    @bentoml.task
+    def later(self, x: int) -> int:
+        return x
+
     @bentoml.api
     def healthz(self) -> str:
         return "own"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.differential import serve_with_bentoml
-from tests.support.serving import serve
+from tests.support.serving import serve, wait_until
 
 SOURCE = Path(__file__).with_name("habits.py").read_text()
 TARGET = "src/habits.py:Habits"  # The folder is no package.
@@ -23,7 +23,8 @@ def make_project(folder):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serve(TARGET, make_project(tmp_path_factory.mktemp("ours"))) as running:
+    folder = make_project(tmp_path_factory.mktemp("ours"))
+    with serve(TARGET, folder, env={"CORKSERVE_HOME": str(folder / "home")}) as running:
         yield running
 
 
@@ -67,6 +68,13 @@ def test_a_method_shares_a_built_in_path_with_the_server(client, path):
     assert client.post(path, json={}).text == "own"
     built_in = client.get(path)
     assert built_in.status_code == 200 and built_in.text != "own"
+
+
+def test_a_task_with_invalid_input_is_accepted_and_then_fails(client):
+    task = {"task_id": client.post("/later/submit", json={"x": "a"}).json()["task_id"]}
+    wait_until(lambda: client.get("/later/status", params=task).json()["status"] == "failed")
+    reply = client.get("/later/get", params=task)
+    assert (reply.status_code, reply.json()["detail"][0]["loc"]) == (400, ["x"])
 
 
 def test_a_call_to_a_dependency_is_validated(client):

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import InvalidArgument, NotFound, Overloaded
 from corkserve.framework.codecs import base
 from corkserve.framework.codecs.errors import error_response
@@ -43,6 +44,7 @@ class TaskRoutes:
         self._queue = queue
         self._feeder = feeder
         self._path = path
+        self._refuses_invalid = not conventions().accepts_invalid_tasks
         self._actions = TaskActions(feeder.store, queue.name)
         self._commits: GroupCommit[NewTask, bool] = GroupCommit(
             functools.partial(feeder.write, self._actions.submit)
@@ -58,7 +60,8 @@ class TaskRoutes:
             headers, tenant, request.scope if endpoint.wants_request else None
         )
         task = NewTask.of(owner_of(tenant), Message.of_request(stored, bytes(body)))
-        endpoint.codec.decode(body, headers)  # So that bad input is refused while its caller waits.
+        if self._refuses_invalid:  # While its caller waits.
+            endpoint.codec.decode(body, headers)
         return await self._add(task)
 
     def by_id(
