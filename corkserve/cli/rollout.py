@@ -17,7 +17,7 @@ from corkserve.cli.doctor_report import describe_rollout
 from corkserve.cli.options import F, Number, json_option
 from corkserve.observability.rollouts import RolloutStatus
 
-_POLL_S = 0.25
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.1, 2.0  # Each poll is a line in the server's access log.
 # A change waits for every API server, and for one that is hung until its traffic.timeout.
 _ANSWER_S = 600
 
@@ -98,8 +98,9 @@ def start(
     )
     assert answer.rollout is not None
     click.echo(answer.rollout.heading(), err=True)
+    poll_s = _FIRST_POLL_S
     while answer.rollout is not None and answer.rollout.state == "loading":
-        time.sleep(_POLL_S)
+        time.sleep(poll_s := min(poll_s * 1.2, _LONGEST_POLL_S))
         answer = _ask("status", None, **server)
     _show(answer, as_json)
     if answer.rollout is None or answer.rollout.state == "rolled back":

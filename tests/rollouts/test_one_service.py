@@ -129,6 +129,8 @@ def test_without_retries_callers_see_errors_up_to_the_bound(server, operator):
 def test_a_canary_that_hangs_while_it_loads(server, operator, gate):
     operator.start_later("m:stuck")
     assert gate.next().value == "loading"
+    server.send_signal(signal.SIGHUP)
+    server.wait_for_log("All workers have been replaced")
     assert ask(server) == "first"
     assert "cannot be promoted yet" in operator.run("promote", exit_code=1)
     operator.run("rollback")
@@ -167,7 +169,8 @@ def test_a_promotion_lets_a_stream_end_on_its_version(server, operator, gate):
     assert "corkserve rollout start m:first" in operator.run("rollback", exit_code=1)
 
     pid = server.post("/pid").json()
+    rounds = server.log.count("All workers have been replaced")
     server.send_signal(signal.SIGHUP)
     server.wait_for_log(r"SIGHUP keeps `latest` at m:second.*`corkserve rollout start m`")
-    server.wait_for_log("All workers have been replaced")
+    server.wait_for_log("All workers have been replaced", rounds + 1)
     assert ask(server) == "second" and server.post("/pid").json() != pid

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from corkserve.configuration.bundled import served_bundle
 from corkserve.exceptions import ConfigurationError, MissingDependencyException
 
 _PACKAGES = ("torch", "transformers", "sentence_transformers", "huggingface_hub")
@@ -46,11 +47,12 @@ class Checkpoint:
             raise self.needs_trust()
 
     def tag(self) -> str | None:
-        """Its name and its commit, once it is downloaded. A folder has no version."""
+        """Its name and its commit, once it is downloaded. Only a bundle's folder has one."""
         from huggingface_hub import try_to_load_from_cache
 
-        if Path(self.name).is_dir():
-            return None
+        if (folder := Path(self.name)).is_dir():
+            names = {at: key.rpartition("@")[0] for key, at in served_bundle().commits.items()}
+            return f"{names[folder.name]}:{folder.name}" if folder.name in names else None
         config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
         return f"{self.name}:{Path(config).parent.name}" if isinstance(config, str) else None
 

@@ -39,6 +39,11 @@ class Command:
         deployment, self.service = worker.deployment, worker.runner.name
         self._settings = deployment.settings.runners[self.service].command
         self._grace_s = deployment.settings.server.graceful_shutdown_s
+        if deployment.rollout and self._settings.port:  # It would call the old version's command.
+            raise ConfigurationError(
+                f"A rollout needs a second command of {self.service}, and the first has port "
+                f"{self._settings.port}. Set http.proxy_port to 0, and have it listen on $PORT."
+            )
         self.port = self._settings.port or _free_port()
         self._written = checked_words(self.service, words)
         env = {"PORT": str(self.port), "BENTOML_HOST": HOST}

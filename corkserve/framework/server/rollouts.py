@@ -157,13 +157,19 @@ class Rollouts:
 
     async def _drain(self, canary: Canary | None, dropped: set[WorkerPool]) -> None:
         """Requests get all the time that they need. A mounted app's WebSocket may never end."""
-        mounts_end_s = time.monotonic() + self._deployment.settings.server.traffic.timeout_s
+        error = Overloaded("A rollout has replaced this request's worker.", reason="shutting_down")
+        late_s = time.monotonic() + self._deployment.settings.server.traffic.timeout_s
         if canary is not None:
-            await canary.end()
-        while any(pool.has_requests(time.monotonic() < mounts_end_s) for pool in dropped):
+            canary.end()
+        while (canary and canary.open_requests) or any(
+            pool.has_requests(with_internal=time.monotonic() < late_s) for pool in dropped
+        ):
             await asyncio.sleep(_DRAIN_CHECK_S)
+            for pool in dropped:
+                if time.monotonic() > late_s and not pool.can_serve:
+                    pool.fail_all(error)  # One with no deadline would wait for a worker for ever.
         for pool in dropped:
-            pool.fail_all(Overloaded("A rollout has replaced its worker.", reason="shutting_down"))
+            pool.fail_all(error)
             await pool.close()
         self._draining -= dropped
 

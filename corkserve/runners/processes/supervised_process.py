@@ -58,6 +58,11 @@ class SupervisedProcess:
     def is_serving(self) -> bool:
         return self._serving is not None
 
+    @property
+    def has_started(self) -> bool:
+        """Whether a process has ever been ready."""
+        return self._serving_since_s > 0
+
     async def start(self) -> object:
         """Start a process, and return what it reports once it is ready. Raises `StartFailure`."""
         async with self._start_lock:

@@ -45,6 +45,7 @@ class Supervisor:
         self._http: socket.socket | None = None
         self._listeners: dict[str, socket.socket] = {}  # The processes' own, by path.
         self._wants_restart = asyncio.Event()
+        self._before_stopping = contextlib.ExitStack()
         self._is_stopping = False
 
     async def run(
@@ -130,7 +131,7 @@ class Supervisor:
             workers = [each for each in processes if each.plan.is_worker]
             manager = RolloutManager(keeper, folder, workers, plan.dependencies)
             await manager.open()
-            stack.callback(manager.close)
+            self._before_stopping.callback(manager.close)  # A stop is no fault of a canary's.
         await start_all(processes, plan.start_patience_s)
         folder.restore()  # This opens the files that they made, to be able to restore them.
         if on_started is not None:
@@ -181,7 +182,8 @@ class Supervisor:
             if manager is not None:
                 manager.restart_workers()
                 continue
-            workers = [process for process in self._processes if process.plan.is_worker]
+            # One that has yet to start, as a canary may, has nothing to replace.
+            workers = [p for p in self._processes if p.plan.is_worker and p.has_started]
             for process in sorted(workers, key=lambda process: -process.plan.stop_rank):
                 if not await process.rolling_restart(self._grace_s):
                     break
@@ -190,6 +192,7 @@ class Supervisor:
 
     async def _stop_all(self) -> None:
         self._is_stopping = True
+        self._before_stopping.close()
         if self._http is not None:
             self._http.close()  # New connections would otherwise wait in its backlog.
         ends_s = time.monotonic() + self._grace_s

@@ -64,10 +64,9 @@ class Canary:
                 f"It failed {_of(bound.canary)} requests, and the stable side {_of(bound.stable)}."
             )
 
-    async def end(self) -> None:
-        """It gets no new requests. Returns once those that it has are over."""
+    def end(self) -> None:
+        """It gets no new requests, and watches those that it has until they are over."""
         self._has_ended = True
-        await self._watching
 
     async def _watch_requests(self) -> None:
         while self.open_requests or not self._has_ended:

@@ -114,7 +114,7 @@ class RolloutManager:
         return await self._publish(rollout)
 
     def _versions_in_place_of(self, versions: Mapping[str, str]) -> dict[str, str]:
-        if any(each.report is None for each in self._stable.values()):
+        if not all(each.has_started for each in self._stable.values()):
             raise _conflict("The server is still starting. Try again once it is ready.")
         served = {name: at for each in self._stable.values() for name, at in each.report.items()}
         for name, version in versions.items():

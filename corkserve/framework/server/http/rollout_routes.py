@@ -67,6 +67,8 @@ async def answer(path: RequestPath, action: str, request: Request) -> dict[str, 
     detail = rollout.detail
     if rollout.state == "serving" and (why := await rollouts.why_canary_is_not_ready()):
         detail = f"The canary gets no requests while it is not ready. {why}"
+    elif rollout.state == "serving" and path.application.mounts:
+        detail = "Mounted apps and commands stay on the stable side until a promotion."
     folder = path.deployment.metrics_folder
     totals = await asyncio.to_thread(read_registries, folder, with_unnamed=True)
     return {"rollout": rollout.status(totals), "detail": detail}
