@@ -9,7 +9,7 @@ app = FastAPI()
 class Model:
     stored = corkserve.models.BentoModel("m:latest")  # It is first read in a request.
 
-    @corkserve.api(batchable=True, max_batch_size=4)
+    @corkserve.task(batchable=True, max_batch_size=4)
     def run(self, rows: list[int]) -> list[tuple[int, str]]:
         return [(row, self.stored.tag.version) for row in rows]
 
@@ -37,6 +37,10 @@ class Front:
     @corkserve.api
     async def both(self) -> list[str]:
         return [(await self.model.to_async.run([0]))[0][1], await self.other.to_async.version()]
+
+    @corkserve.api
+    def by_task(self) -> str:
+        return self.model.run.submit([0]).wait(timeout=60)[0][1]
 
     @app.get("/versions")
     async def mounted(self):

@@ -95,6 +95,7 @@ def test_no_request_in_10000_fails_and_the_share_is_as_asked(server):
             *("Front:1", "Model:1", "Model:2", "Other:1"),
             *("Front:1@1", "Model:1@1", "Model:2@1"),  # Other has no need of the model.
         }
+        wait_until(lambda: "b" in load.answers)
         shares = {10: load.take(2500)["b"] / 25}
         operator.run("share", "50")
         shares[50] = load.take(2500)["b"] / 25
@@ -102,6 +103,7 @@ def test_no_request_in_10000_fails_and_the_share_is_as_asked(server):
         assert load.take(1000) == {"b": 1000}
         operator.wait_for_end()
         operator.run("start", "m:c", "--share", "25")
+        wait_until(lambda: "c" in load.answers)
         shares[25] = load.take(2500)["c"] / 25
         operator.run("rollback")
         assert load.take(1000) == {"b": 1000}
@@ -109,11 +111,8 @@ def test_no_request_in_10000_fails_and_the_share_is_as_asked(server):
     print(f"Answers: {Counter(load.answers)}. Shares, by what was asked: {shares}.")
     assert set(load.answers) == {"a", "b", "c"} and len(load.answers) >= 10_000
     assert all(abs(share - asked) <= 2 for asked, share in shares.items()), shares
-    status = operator.status()  # It has the counts of both API servers, and nothing was hidden.
-    assert (status["canary"]["requests"], status["canary"]["errors"]) == (
-        load.answers.count("c"),
-        0,
-    )
+    canary = operator.status()["canary"]  # It has both API servers' counts, and hid no error.
+    assert canary["requests"] >= load.answers.count("c") and canary["errors"] == 0
     assert operator.workers() == {"Front:1@1", "Model:1@1", "Model:2@1", "Other:1"}
 
 
@@ -160,6 +159,7 @@ def test_each_rollout_builds_on_the_last_and_keeps_live_changes(server, home):
         operator.run("start", tag, "--share", "0")
         operator.run("promote")
         assert server.post("/both").json() == expected
+        assert server.post("/by_task").text == "b"
     operator.wait_for_end()
     assert operator.workers() == {"Front:1@2", "Model:1@1", "Model:2@1", "Other:1@2"}
     methods = {each["runner"]: each for each in server.get("/status.json").json()["methods"]}

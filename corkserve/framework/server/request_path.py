@@ -116,8 +116,8 @@ class RequestPath:
 
     def starter(self, runner_name: str, method: str) -> Starter:
         """What takes a method's requests. Unlike a pool, it stays the same through rollouts."""
-        if self.rollouts is not None and runner_name == self.application.entry.name:
-            return self.rollouts.starter(method)
+        if self.rollouts is not None:
+            return self.rollouts.starter(runner_name, method)
         return self.pools[runner_name].methods[method]
 
     def make_endpoint(self, route: Route, runner_name: str, label: str | None) -> Endpoint:

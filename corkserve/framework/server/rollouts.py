@@ -44,7 +44,7 @@ class _Switch:
 
 
 class Rollouts:
-    """Points the entry's methods at the stable workers, or at both sides of a rollout."""
+    """Points each method at the stable workers, or at both sides of a rollout."""
 
     def __init__(
         self,
@@ -58,17 +58,20 @@ class Rollouts:
         self.last: Rollout | None = None
         self.canary: Canary | None = None
         self.started_by: Mapping[str, int] = {}  # For each runner's stable workers, a rollout or 0.
-        self._application, self._entry = application, application.entry
+        self._application = application
         self._deployment, self._pools = deployment, dict(pools)
         self._registry, self._revise = registry, revise
-        methods = pools[self._entry.name].methods
-        self._switches = {name: _Switch(client) for name, client in methods.items()}
+        self._switches = {  # Not only the entry's, since a dependency may have tasks.
+            (runner, method): _Switch(client)
+            for runner, pool in pools.items()
+            for method, client in pool.methods.items()
+        }
         self._draining: set[WorkerPool] = set()
         self._has_revision = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def starter(self, method: str) -> Starter:
-        return self._switches[method]
+    def starter(self, runner_name: str, method: str) -> Starter:
+        return self._switches[runner_name, method]
 
     def other_pools(self) -> list[WorkerPool]:
         """Those that may have requests, and are not the request path's own."""
@@ -119,8 +122,8 @@ class Rollouts:
         self._deployment = dataclasses.replace(self._deployment, sockets=sockets)
         self._pools, self.canary = pools, None
         self._revise(self._application, self._deployment, pools)
-        for name, switch in self._switches.items():
-            switch.start = pools[self._entry.name].methods[name].start
+        for (runner, method), switch in self._switches.items():
+            switch.start = pools[runner].methods[method].start
         self._draining |= (dropped := before - {*pools.values()})
         return dropped
 
@@ -138,10 +141,10 @@ class Rollouts:
         pools = await self._pools_at(rollout.sockets)
         canary = self.canary = Canary(rollout.asked, self._pools, pools, metrics, roll_back)
         canary.is_ready = await self.why_canary_is_not_ready() is None
-        for name, switch in self._switches.items():
+        for runner in (self._application.runner(pool.name) for pool in canary.own_pools):
             # A mounted app may keep a session in its worker, so it moves only with a promotion.
-            if not self._entry.methods[name].is_internal:
-                switch.start = SharedMethod(canary, self._entry, name).start
+            for name in (name for name, each in runner.methods.items() if not each.is_internal):
+                self._switches[runner.name, name].start = SharedMethod(canary, runner, name).start
         self._spawn(self._watch_readiness(canary))
 
     async def _watch_readiness(self, canary: Canary) -> None:

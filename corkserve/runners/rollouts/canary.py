@@ -13,7 +13,7 @@ from corkserve.dispatcher.canary import CanaryShare, ErrorBound, Tally
 from corkserve.observability.rollouts import SideMetrics
 from corkserve.runners.client.pool import WorkerPool
 from corkserve.runners.client.request import ClientRequest, Starter
-from corkserve.runners.description import RunnerDescription
+from corkserve.runners.description import RunnerDescription, callers_first
 from corkserve.runners.rollouts.messages import Start
 from corkserve.runners.rollouts.request import RolloutRequest
 
@@ -79,12 +79,11 @@ class Canary:
 
 
 class SharedMethod:
-    """Starts each request to one of the entry's methods on the stable side or on the canary."""
+    """Starts each request to one method on the stable side or on the canary."""
 
-    def __init__(self, canary: Canary, entry: RunnerDescription, method: str) -> None:
-        runner = entry.name
-        self.stable: Starter = canary.stable_pools[runner].methods[method]
-        self.canary: Starter = canary.pools[runner].methods[method]
+    def __init__(self, canary: Canary, runner: RunnerDescription, method: str) -> None:
+        self.stable: Starter = canary.stable_pools[runner.name].methods[method]
+        self.canary: Starter = canary.pools[runner.name].methods[method]
         self.open_requests = canary.open_requests
         self._whole = canary
         self._share = CanaryShare()
@@ -92,9 +91,9 @@ class SharedMethod:
         # It may call any private method, and any method of a dependency.
         settings = [
             batching
-            for name, pool in canary.pools.items()
-            for each, batching in pool.settings.methods.items()
-            if name != runner or each == method or entry.methods[each].is_private
+            for each in callers_first(runner)
+            for name, batching in canary.pools[each.name].settings.methods.items()
+            if each is not runner or name == method or runner.methods[name].is_private
         ]
         self.may_retry = canary.retries and not any(map(_runs_only_once, settings))
 
