@@ -40,6 +40,7 @@ class Deployment:
     model_versions: Mapping[str, str] = field(default_factory=dict)  # By runner.
     has_rollouts: bool = False  # Its API servers follow the supervisor's.
     rollout: int = 0  # In a worker that a rollout has started, that rollout's number.
+    is_second_set: bool = False  # A runner's sets of workers take turns at being the second.
 
     @property
     def metrics_folder(self) -> Path:

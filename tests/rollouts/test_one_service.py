@@ -151,6 +151,7 @@ def test_a_promotion_lets_a_stream_end_on_its_version(server, operator, gate):
     assert answers.keys() == {"first", "second"} and abs(answers["second"] - 25) <= 2
     workers = server.get("/status.json").json()["workers"]
     assert [each["models"] for each in workers] == [["m:first"], ["m:second"]]
+    assert server.metric("corkserve_model_info", version="second", worker_set="2") == 1
     heading, _, stable, canary = operator.run("share", "100").splitlines()
     assert heading.endswith("m:second gets 100% of the requests.")
     assert (stable.split()[:2], canary.split()[:2]) == (

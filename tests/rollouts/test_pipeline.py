@@ -167,5 +167,8 @@ def test_each_rollout_builds_on_the_last_and_keeps_live_changes(server, home):
 
     operator.run("start", "m:c", "other:a", "--share", "100")
     wait_until(lambda: server.post("/both").json() == ["c", "a"])
+    # These are second sets no more, so the metrics have no more labels than they had.
+    assert server.metric("corkserve_model_info", version="c") == 2
+    assert server.metric("corkserve_model_info", version="c", worker_set="2") == 0
     assert server.stop() == 0  # In mid-rollout.
     assert "Traceback" not in server.log

@@ -99,6 +99,6 @@ def _in_rollout(deployment: Deployment, runner: RunnerDescription) -> Deployment
                 f"{each.name} has gained or lost methods: {', '.join(sorted(changed))}. That needs "
                 "a restart of the server."
             )
-    number, sockets = json.loads(os.environ.pop(ROLLOUT_VARIABLE))
+    number, is_second, sockets = json.loads(os.environ.pop(ROLLOUT_VARIABLE))
     sockets = {name: tuple(paths) for name, paths in sockets.items()}
-    return dataclasses.replace(deployment, rollout=number, sockets=sockets)
+    return dataclasses.replace(deployment, rollout=number, is_second_set=is_second, sockets=sockets)

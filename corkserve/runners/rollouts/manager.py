@@ -52,6 +52,7 @@ class RolloutManager:
         # These two have a worker in the place of each of those plans.
         self._stable = dict(enumerate(workers))
         self._canary: dict[int, SupervisedProcess] = {}
+        self._on_second_set: set[str] = set()  # The runners whose stable workers are that.
         self._rollout: Rollout | None = None
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -105,7 +106,8 @@ class RolloutManager:
         }
         sockets = _sockets_of({at: each.plan for at, each in self._stable.items()} | plans)
         for place, plan in plans.items():
-            plan.env[ROLLOUT_VARIABLE] = json.dumps([number, sockets])
+            is_second = _runner_of(plan) not in self._on_second_set
+            plan.env[ROLLOUT_VARIABLE] = json.dumps([number, is_second, sockets])
             _pin(plan, {**_pins_of(self._stable[place].plan), **asked.versions})
         self._canary = {place: self._keeper.add(plan) for place, plan in plans.items()}
         rollout = Rollout(number, asked, old_versions, sockets)
@@ -169,6 +171,7 @@ class RolloutManager:
         with contextlib.suppress(OSError):  # Only API servers need it. Workers have their own.
             pin_files.replace(self._folder.path, rollout.asked.versions)
         self._stable |= self._canary
+        self._on_second_set ^= {_runner_of(each.plan) for each in replaced}
         log.info("Rollout %d: %s is promoted.", rollout.number, _tags(rollout.asked.versions))
         return await self._end(dataclasses.replace(rollout, state="promoted"), replaced)
 

@@ -245,8 +245,9 @@ class Worker:
         labels = identity_labels(self.deployment.service_name, runner.name)
         if runner.kind == "service":
             labels["service_name"] = runner.shown_name or runner.name
-        if self.deployment.rollout:  # Its gauges must not add to those of the other side.
-            labels["rollout"] = str(self.deployment.rollout)
+        # Its gauges must not add to the other side's, and a rollout's number would be unbounded.
+        if self.deployment.is_second_set:
+            labels["worker_set"] = "2"
         return labels
 
     def _stats(
