@@ -19,7 +19,7 @@ class Model(corkserve.ServiceBase):
     def __init__(self):
         assert corkserve.server_context.worker_index, "Only a worker loads the model."
 
-    @corkserve.api(batchable=True)
+    @corkserve.task(batchable=True)
     def label(self, texts: list[str]) -> list[Label]:
         return [Label(name=text) for text in texts]
 
@@ -42,7 +42,8 @@ Label = CODE["Label"]
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    with serve_source(SOURCE, tmp_path_factory.mktemp("typed")) as server:
+    folder = tmp_path_factory.mktemp("typed")
+    with serve_source(SOURCE, folder, env={"CORKSERVE_HOME": str(folder)}) as server:
         yield server.url
 
 
@@ -51,6 +52,7 @@ def test_a_sync_client_gives_what_the_hints_name(url):
         assert client.label(["a"]) == [Label(name="a")]
         assert list(client.words(text="a b")) == [Label(name="a"), Label(name="b")]
         assert (client.with_options(priority=2).close(), client.close()) == ("2", "none")
+        assert client.label.submit(["a"]).wait() == [{"name": "a"}]
         with pytest.raises(InvalidArgument):
             client.label([None])
 

@@ -39,6 +39,10 @@ class Model(corkserve.ServiceBase):
     def anything(self, key: str) -> Any:
         return key
 
+    @corkserve.task(batchable=True)
+    def index(self, texts: list[str]) -> list[int]:
+        return [len(text) for text in texts]
+
 
 @corkserve.service
 class Front(corkserve.ServiceBase):
@@ -99,6 +103,10 @@ def call(url: str) -> None:
         assert_type(client.with_options(priority=1).count("a"), int)
         assert_type(client.words("a"), Iterator[Label])
         assert_type(client.letters("a"), Iterator[str])
+        assert_type(client.index(["a"]), list[int])
+        assert_type(client.index.submit(["a"]).id, str)
+        client.index.submit(1)  # wrong
+        client.count.submit("a")  # wrong
         client.count(1)  # wrong
         client.cuont("a")  # wrong
 
@@ -109,6 +117,7 @@ async def call_async(url: str) -> None:
         assert_type(await client.count("a"), int)
         assert_type(client.words("a"), AsyncIterator[Label])
         assert_type(client.letters("a"), AsyncIterator[str])
+        assert_type((await client.index.submit(["a"])).id, str)
         await client.count()  # wrong
 
 

@@ -15,7 +15,7 @@ from corkserve.framework.services.method import ApiMethod
 from corkserve.runners.description import Padding, RowLayout
 
 if TYPE_CHECKING:
-    from corkserve.framework.services.static_types import Api, Decorator
+    from corkserve.framework.services.static_types import Api, Decorator, TaskApi, TaskDecorator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,9 +83,9 @@ def api(function: Any = None, /, **options: Any) -> Any:
 
 
 @overload
-def task(function: Callable[Concatenate[Any, P], R], /) -> Api[P, R]: ...
+def task(function: Callable[Concatenate[Any, P], R], /) -> TaskApi[P, R]: ...
 @overload
-def task(**options: Any) -> Decorator: ...
+def task(**options: Any) -> TaskDecorator: ...
 def task(function: Any = None, /, **options: Any) -> Any:
     """As `@api`, and a request can also be submitted: it is stored, and answered later.
 

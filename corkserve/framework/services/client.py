@@ -126,6 +126,8 @@ class _RemoteMethod:
         def call(*args: Any, **kwargs: Any) -> Any:
             return restore(client.http_client.call(method.name, *args, **kwargs))
 
+        if method.is_task:  # It also has `submit` and the rest.
+            vars(call).update(vars(getattr(client.http_client, f"api_{method.name}")))
         return call
 
     async def _awaited(self, pending: Any) -> Any:

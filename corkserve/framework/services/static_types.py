@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
     from typing_extensions import Self
 
+    from corkserve.framework.clients.tasks import AsyncTask, Task
     from corkserve.framework.services.client import AsyncServiceClient as _Async
     from corkserve.framework.services.client import SyncServiceClient as _Sync
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
+Submitted_co = TypeVar("Submitted_co", covariant=True)
 
 _Awaited = Coroutine[Any, Any, T]
+_Submitting = Coroutine[Any, Any, "AsyncTask"]
 _Stream = AsyncIterator[T] | Iterator[T]
 
 
@@ -111,7 +114,63 @@ class Api(Generic[P, R_co]):
         def __get__(self, it: Any, of: Any, /) -> Any: ...
 
 
+class _TaskMethod(Protocol[P, R_co, Submitted_co]):
+    """A task's method on an instance."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def submit(self, *args: P.args, **kwargs: P.kwargs) -> Submitted_co: ...
+    def task(self, task_id: str) -> Any: ...
+    def get_status(self, task_id: str) -> Any: ...
+    def get(self, task_id: str) -> Any: ...
+    def cancel(self, task_id: str) -> Any: ...
+    def retry(self, task_id: str) -> Any: ...
+
+
+class TaskApi(Generic[P, R_co]):
+    """As `Api`, for a method with `@task`, which never streams."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, instance: Any, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+        @overload
+        def __get__(
+            self: TaskApi[P, _Unknown], it: _Sync | _Async | None, of: Any, /
+        ) -> _TaskMethod[P, Any, Any]: ...
+        @overload
+        def __get__(
+            self: TaskApi[P, _Awaited[T]], it: None, of: _Base, /
+        ) -> _TaskMethod[P, T, Task]: ...
+        @overload
+        def __get__(
+            self, it: None, of: _Base, /
+        ) -> _TaskMethod[P, _Awaited[R_co], _Submitting]: ...
+        @overload
+        def __get__(
+            self: TaskApi[P, _Awaited[T]], it: _Sync, of: Any, /
+        ) -> _TaskMethod[P, T, Task]: ...
+        @overload
+        def __get__(
+            self: TaskApi[P, _Awaited[T]], it: object, of: Any, /
+        ) -> _TaskMethod[P, _Awaited[T], _Submitting]: ...
+        @overload
+        def __get__(
+            self, it: _Async, of: Any, /
+        ) -> _TaskMethod[P, _Awaited[R_co], _Submitting]: ...
+        @overload
+        def __get__(self, it: None, of: Any, /) -> Callable[Concatenate[Any, P], R_co]: ...
+        @overload
+        def __get__(self, it: object, of: Any, /) -> _TaskMethod[P, R_co, Task]: ...
+        def __get__(self, it: Any, of: Any, /) -> Any: ...
+
+
 class Decorator(Protocol):
     """What `api(...)` returns."""
 
     def __call__(self, function: Callable[Concatenate[Any, P], T], /) -> Api[P, T]: ...
+
+
+class TaskDecorator(Protocol):
+    """What `task(...)` returns."""
+
+    def __call__(self, function: Callable[Concatenate[Any, P], T], /) -> TaskApi[P, T]: ...
