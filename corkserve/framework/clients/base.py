@@ -177,7 +177,8 @@ class BaseClient(ABC, Generic[Http]):
         route = self._route(name)
         if not route.is_task:
             raise NotFound(f"{route.name} of {self.url} is not a task. Mark it @task, or call it.")
-        return route, *task_paths(route.path)[action]
+        verb, path = task_paths(route.path)[action]
+        return route, verb, path
 
     def _submit_attempts(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
