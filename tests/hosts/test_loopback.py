@@ -218,6 +218,22 @@ def test_a_model_that_outlasts_the_heartbeat_timeout_is_not_silent(servers):
     assert reply.result().json() == 1
 
 
+@pytest.mark.full
+def test_both_servers_tell_of_their_health(servers):
+    def told(server):
+        status = server.get("/status.json").json()
+        workers = {(each["state"], each["restarts"]) for each in status["workers"]}
+        return status["health"], workers, [each["requests"] for each in status["outcomes"]]
+
+    runner = servers.runner("a")
+    api = servers.api(runner.address)
+    assert api.post("/run", {"rows": ["x"]}).is_success
+    wait_until(lambda: told(api) == ("healthy", {("ready", None)}, [1]))
+    wait_until(lambda: told(runner) == ("healthy", {("ready", 0)}, [1]))
+    runner.stop()
+    wait_until(lambda: told(api) == ("failing", {("unreachable", None)}, [1]))
+
+
 def test_an_input_that_kills_remote_workers_fails_alone(servers):
     api = servers.api(servers.runner("a").address)
     replies = {row: api.post_later("/run", {"rows": [row]}) for row in ("x", "exit", "y", "z")}

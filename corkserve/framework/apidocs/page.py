@@ -83,6 +83,7 @@ ends early. <a href="./corkserve/status">The status page</a> counts the errors.<
 def _section(index: int, route: RouteDoc) -> str:
     takes, returns = route.codec.input_schema(), route.codec.output_schema()
     tags = ["batched"] * route.batchable + ["stream"] * bool(returns.get("is_stream"))
+    tags += ["task"] * route.is_task
     mode, controls, curl_options = _request(takes)
     accept = "*/*"
     if returns.get("is_stream"):
@@ -95,7 +96,7 @@ def _section(index: int, route: RouteDoc) -> str:
 <section id="method-{index}">
 <h2><span class="verb">POST</span> {escape(route.route)}
 {"".join(f'<span class="tag">{tag}</span>' for tag in tags)}</h2>
-{_prose(route.doc)}
+{_prose(route.doc)}{_task_note(route.route) if route.is_task else ""}
 <div class="columns">
 <div>
 <h3>Takes</h3>{_parameters(takes)}
@@ -112,6 +113,14 @@ def _section(index: int, route: RouteDoc) -> str:
 </form>
 </div>
 </section>"""
+
+
+def _task_note(path: str) -> str:
+    return (
+        f'<p class="doc">To run it as a task, POST the same body to <code>{escape(path)}/submit'
+        "</code>. Then GET <code>status</code> or <code>get</code> beside it, with "
+        "<code>?task_id=</code>.</p>"
+    )
 
 
 def _parameters(schema: Schema) -> str:

@@ -20,8 +20,9 @@ _SEE_THE_CODE = "See the code that chose that status. If a mounted app raised, s
 
 
 def health_of(snapshot: Snapshot, counts_requests: bool) -> Health:
-    served = {each.runner for each in snapshot.workers if each.state == "ready"}
-    if any(each.runner not in served for each in snapshot.workers) or any(
+    stable = [each for each in snapshot.workers if not each.is_canary]  # One takes only its share.
+    served = {each.runner for each in stable if each.state == "ready"}
+    if any(each.runner not in served for each in stable) or any(
         each.failed >= max(1, _FAILING_SHARE * each.requests) for each in snapshot.outcomes
     ):
         return "failing"
@@ -57,7 +58,14 @@ def calls_fail(snapshot: Snapshot) -> Iterator[Finding]:
 def _failures(name: str, outcomes: Outcomes, snapshot: Snapshot) -> Finding:
     errors = [each for each in outcomes.errors if each.status >= 500]
     commonest = errors[0] if errors else ErrorCount("", 500, 0)
-    is_logged = commonest.type and commonest.status in (500, 502)
+    fix = _SEE_THE_CODE
+    if commonest.type and commonest.status in (500, 502):  # Only these are logged.
+        # Behind the routes, as for a task or in a runner server, no reply has the request's id.
+        fix = (
+            _SEE_THE_LOG
+            if outcomes.name != outcomes.method
+            else "Its workers' log has each traceback."
+        )
     return Finding(
         "calls_fail",
         "warning",
@@ -66,7 +74,7 @@ def _failures(name: str, outcomes: Outcomes, snapshot: Snapshot) -> Finding:
         f"{outcomes.failed:,} of {outcomes.requests:,} requests to {outcomes.name} failed in the "
         f"last {duration(snapshot.period_s)}: {', '.join(map(str, errors))}. The latest was "
         f"{duration(snapshot.at - (outcomes.last_failed_at or 0))} ago.",
-        _FIXES.get(commonest.type, _SEE_THE_LOG if is_logged else _SEE_THE_CODE),
+        _FIXES.get(commonest.type, fix),
     )
 
 

@@ -45,6 +45,8 @@ class WorkerUsage:
 
 
 def _resident_bytes() -> int:
-    if sys.platform == "darwin":  # It tells only the most that there has been.
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except OSError:  # With no /proc, as on macOS, only the most that there has been is known.
+        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return most if sys.platform == "darwin" else 1024 * most

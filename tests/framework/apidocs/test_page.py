@@ -34,7 +34,7 @@ def page_with(text):
     def as_text(a: Literal[text], /): ...
 
     methods = (as_json, as_form, as_text)
-    routes = [RouteDoc(text, f"/{text}", text, True, codec_of(method)) for method in methods]
+    routes = [RouteDoc(text, f"/{text}", text, True, codec_of(method), True) for method in methods]
     return Elements(api_page(text, text, routes))
 
 

@@ -336,6 +336,16 @@ def test_the_log_says_how_a_worker_died(start, advice):
         assert "Model:1 exited with status 7" in server.log
 
 
+@follows("calls_fail")
+def test_the_log_has_the_traceback_of_a_task_that_nobody_asks_after(start, advice, tmp_path):
+    source = batched("{}['the cause']").replace("@api", "@corkserve.task")
+    with start(source, f"api_server.tasks.url=sqlite:///{tmp_path}/tasks.db") as server:
+        assert server.post("/run/submit", ROW).is_success
+        wait_until(lambda: advice.is_given(server))
+        advice.read(server, "Its workers' log has each traceback")
+        server.wait_for_log("KeyError: 'the cause'")
+
+
 @follows("worker_restarted")
 def test_a_longer_batch_timeout_spares_the_worker(start, advice):
     source = batched(2.5, "retry_on_crash=False")
