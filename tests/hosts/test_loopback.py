@@ -210,10 +210,11 @@ def test_a_model_that_outlasts_the_heartbeat_timeout_is_not_silent(servers):
     held = servers.gate.next()
 
     def seconds_on_record():
-        return len(api.get("/status.json").json()["methods"][0]["activity"]["timeline"])
+        methods = api.get("/status.json").json()["methods"]
+        return max(len(each["activity"]["timeline"]) for each in methods)
 
     began = seconds_on_record()
-    wait_until(lambda: seconds_on_record() >= began + 3, "the timeout has passed")
+    wait_until(lambda: seconds_on_record() >= began + 4, "the timeout has passed")
     held.release()
     assert reply.result().json() == 1
 
