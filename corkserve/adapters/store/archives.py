@@ -6,13 +6,17 @@ unpacking, since a link is how an archive reaches outside its folder.
 
 from __future__ import annotations
 
+import contextlib
 import lzma
 import os
+import shutil
+import stat
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Generator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from corkserve.adapters.store.tags import new_version
 from corkserve.exceptions import CorkserveException
@@ -84,18 +88,15 @@ def unpack(archive: Path, folder: Path) -> None:
     """
     try:
         # Not the other way round: a tar that ends with a .pt file looks like a zip too.
-        if tarfile.is_tarfile(archive):
-            _unpack_tar(archive, folder)
-        elif zipfile.is_zipfile(archive):
-            with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(folder)  # It makes no links, and drops ".." from names.
-        else:
-            raise tarfile.ReadError("it is not a tar or zip file")
-    except tarfile.FilterError as error:
-        raise CorkserveException(
-            f"{archive} is refused for its entry {error.tarinfo.name!r}. An archive may hold only "
-            "files and folders, with paths that stay inside it."
-        ) from None
+        read = _read_tar if tarfile.is_tarfile(archive) else _read_zip
+        with contextlib.closing(read(archive)) as entries:
+            for entry in entries:
+                if not (entry.is_folder or entry.contents) or ".." in entry.name.split("/"):
+                    raise CorkserveException(
+                        f"{archive} is refused for its entry {entry.name!r}. An archive may hold "
+                        "only files and folders, with paths that stay inside it."
+                    )
+                _create(folder / entry.name.lstrip("/"), entry)
     except _DAMAGE + _UNREADABLE as error:
         raise CorkserveException(
             f"{archive} cannot be read ({error}). Export it or copy it again."
@@ -104,16 +105,40 @@ def unpack(archive: Path, folder: Path) -> None:
         raise CorkserveException(f"{archive} could not be unpacked: {error}.") from None
 
 
-def _unpack_tar(archive: Path, folder: Path) -> None:
+class _Entry(NamedTuple):
+    """One name in an archive. A link or a device is no folder, and has no contents."""
+
+    name: str
+    mode: int
+    is_folder: bool
+    contents: IO[bytes] | None
+
+
+def _create(path: Path, entry: _Entry) -> None:
+    # Not `extractall`: Debian 12's Python has no safe one for tar, and zip's drops permissions.
+    (path if entry.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+    if entry.contents:
+        with entry.contents, path.open("wb") as file:
+            shutil.copyfileobj(entry.contents, file)
+        path.chmod(entry.mode & 0o755 | 0o600)
+
+
+def _read_tar(archive: Path) -> Generator[_Entry]:
     with tarfile.open(archive) as tar:
-        tar.extractall(folder, filter=_files_and_folders)
+        for member in tar:
+            contents = tar.extractfile(member) if member.isfile() else None
+            yield _Entry(member.name, member.mode, member.isdir(), contents)
         # tarfile takes a cut or damaged header for the end, and stops before gzip's checksum.
         padding = tar.fileobj.read(tarfile.RECORDSIZE * 1024)
         if not padding or any(padding):
             raise tarfile.ReadError("it is cut short or damaged")
 
 
-def _files_and_folders(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
-    if not (member.isfile() or member.isdir()):
-        raise tarfile.SpecialFileError(member)
-    return tarfile.data_filter(member, folder)
+def _read_zip(archive: Path) -> Generator[_Entry]:
+    if not zipfile.is_zipfile(archive):
+        raise zipfile.BadZipFile("it is not a tar or zip file")
+    with zipfile.ZipFile(archive) as zipped:
+        for info in zipped.infolist():
+            mode = info.external_attr >> 16 or 0o644  # Windows records none.
+            is_file = not info.is_dir() and stat.S_IFMT(mode) in (0, stat.S_IFREG)
+            yield _Entry(info.filename, mode, info.is_dir(), zipped.open(info) if is_file else None)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 import tarfile
 import zipfile
 
@@ -86,17 +87,39 @@ def test_a_tar_is_refused_for_what_could_leave_its_folder(target, tmp_path, name
     assert contents(target.parent) == {"target": True}
 
 
-def test_other_names_land_inside_the_folder(target, tmp_path):
+@pytest.mark.parametrize(("name", "kind"), [("../out", stat.S_IFREG), ("link", stat.S_IFLNK)])
+def test_a_zip_is_refused_for_the_same(target, tmp_path, name, kind):
+    info = zipfile.ZipInfo(name)
+    info.external_attr = (kind | 0o644) << 16
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped:
+        zipped.writestr(info, "weights.pt")
+    with pytest.raises(CorkserveException, match=f"refused for its entry '{name}'"):
+        archives.unpack(tmp_path / "a.zip", target)
+    assert contents(target.parent) == {"target": True}
+
+
+@pytest.mark.parametrize("suffix", ["tar", "zip"])
+def test_a_script_can_still_be_run_but_not_as_its_owner(
+    source, target, tmp_path, suffix, monkeypatch
+):
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)  # As in Debian 12's Python.
+    (source / "run.sh").touch()
+    (source / "run.sh").chmod(0o4577)
+    archives.pack(source, tmp_path / f"a.{suffix}")
+    archives.unpack(tmp_path / f"a.{suffix}", target)
+    assert stat.S_IMODE((target / "run.sh").stat().st_mode) == 0o755
+
+
+def test_an_absolute_name_lands_inside_the_folder(target, tmp_path):
     outside = str(target.parent / "out")
     with tarfile.open(tmp_path / "a.tar", "w") as tar:
         tar.addfile(tarfile.TarInfo(outside), io.BytesIO())
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped:
-        zipped.writestr("../up", "")
         zipped.writestr(outside + "2", "")
     for name in ("a.tar", "a.zip"):
         archives.unpack(tmp_path / name, target)
     assert list(target.parent.iterdir()) == [target]
-    assert {p.name for p in target.rglob("*") if p.is_file()} == {"out", "out2", "up"}
+    assert {p.name for p in target.rglob("*") if p.is_file()} == {"out", "out2"}
 
 
 @pytest.mark.parametrize("suffix", ["tar", "gz", "xz", "bz2", "zip"])
