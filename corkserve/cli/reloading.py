@@ -12,6 +12,7 @@ from pathlib import Path
 import watchfiles
 
 from corkserve.exceptions import CorkserveException
+from corkserve.framework.startup.targets import Location
 from corkserve.observability.logs import log
 from corkserve.runners.processes.run_folder import FolderLost
 from corkserve.runners.processes.supervisor import Supervisor
@@ -21,10 +22,10 @@ _TEST_FILES = ("test_*.py", "*_test.py", "conftest.py")
 _TEST_FOLDERS = {"test", "tests"}
 
 
-async def run_reloading(supervisor: Supervisor, folder: Path, stop: asyncio.Event) -> None:
+async def run_reloading(supervisor: Supervisor, target: Location, stop: asyncio.Event) -> None:
     # Bytecode is dated in whole seconds, so a quick edit could be served from a stale cache.
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    edits = _Edits(folder, stop)
+    edits = _Edits(target, stop)
     while not stop.is_set():
         restart = asyncio.Event()
         waiting = asyncio.create_task(edits.set_on_edit(restart))
@@ -42,13 +43,15 @@ async def run_reloading(supervisor: Supervisor, folder: Path, stop: asyncio.Even
 class _Edits:
     """Tells the user's edits from the files that the service writes while it starts."""
 
-    def __init__(self, folder: Path, stop: asyncio.Event) -> None:
+    def __init__(self, target: Location, stop: asyncio.Event) -> None:
         is_source = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".pbtxt"))
+        looks_like_test = _is_test(Path(f"{target.module.replace('.', '/')}.py"))  # ab_test.py
 
         def is_served(change: watchfiles.Change, path: str) -> bool:
-            return is_source(change, path) and not _is_test(Path(os.path.relpath(path, folder)))
+            inner = Path(os.path.relpath(path, target.folder))
+            return is_source(change, path) and (looks_like_test or not _is_test(inner))
 
-        self._changes = watchfiles.awatch(folder, watch_filter=is_served, stop_event=stop)
+        self._changes = watchfiles.awatch(target.folder, watch_filter=is_served, stop_event=stop)
         self._started_at = math.inf
         self._last_source: dict[Path, bytes | None] = {}
 

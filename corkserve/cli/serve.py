@@ -120,7 +120,7 @@ async def _run(supervisor: Supervisor, watched: Target | None) -> None:
         from corkserve.cli.reloading import run_reloading
         from corkserve.framework.startup.targets import locate
 
-        await run_reloading(supervisor, locate(*watched).folder, stop)
+        await run_reloading(supervisor, locate(*watched), stop)
 
 
 @click.command(cls=ExplainsTritonFlags)

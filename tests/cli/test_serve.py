@@ -97,6 +97,14 @@ def test_reload_follows_edits_but_not_of_tests_and_outlives_a_broken_one(tmp_pat
     assert set(re.findall(r"([^/]+)' changed", server.log)) == {"service.py"}
 
 
+@pytest.mark.full
+def test_reload_follows_a_target_that_is_named_like_a_test(tmp_path):
+    (tmp_path / "ab_test.py").write_text(source())
+    with serve_source("", tmp_path, "--reload", target="ab_test:Greeter") as server:
+        (tmp_path / "ab_test.py").write_text(source("howdy"))
+        server.wait_for_log("ab_test.py' changed")
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "said"),
     [
