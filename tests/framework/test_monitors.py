@@ -15,11 +15,13 @@ import pytest
 from starlette.testclient import TestClient
 
 import corkserve
+from corkserve.configuration.bundled import Bundled
 from corkserve.configuration.resolve import Declared, resolve
 from corkserve.exceptions import ConfigurationError, StateException
 from corkserve.framework.monitors import registry
 from corkserve.kubernetes.overrides import Overrides
 from corkserve.monitoring import MonitorBase
+from tests.bundles.projects import inside
 from tests.support.collector import Collector
 from tests.support.differential import both
 from tests.support.gate import Gate
@@ -169,6 +171,16 @@ def test_a_class_of_ones_own_gets_the_schema_and_the_columns(monkeypatch):
     monkeypatch.setenv("BENTOML_CONFIG_OPTIONS", f"monitoring.type={__name__}.Keeper")
     record(None, {"kept": (kept := [])}, x=[1, 2])
     assert kept == [{"name": "x", "role": "feature", "type": "numerical"}, [1, 2]]
+
+
+def test_a_bundles_records_are_kept_outside_it(tmp_path, monkeypatch):
+    (folder := tmp_path / "bundle").mkdir()
+    monkeypatch.setenv("CORKSERVE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(*Bundled("spam", "v1", str(folder)).as_variable().popitem())
+    with inside(folder):
+        record(x=[1])
+    assert [row["x"] for row in read("home/corkserve-records/spam/monitoring/m/data/*")] == [1]
+    assert list(folder.iterdir()) == []
 
 
 def test_it_can_be_turned_off(monkeypatch):

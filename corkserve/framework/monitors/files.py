@@ -11,6 +11,8 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import Any
 
+from corkserve.configuration.bundled import served_bundle
+from corkserve.configuration.environment import home_folder
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.context import server_context
 from corkserve.framework.monitors.base import Columns
@@ -33,7 +35,7 @@ class DefaultMonitor(RowMonitor):
         if os.path.isabs(name) or ".." in Path(name).parts:
             raise ConfigurationError(f"A monitor's name is a folder in log_path, unlike {name!r}.")
         index = server_context.worker_index or 0
-        folder = Path(log_path, name).absolute()
+        folder = Path(_base_folder(), log_path, name)
         self._paths = {kind: folder / kind / f"{kind}.{index}.log" for kind in _KINDS}
         self._loggers: dict[str, logging.Logger] = {}
         if log_config_file is not None:
@@ -57,6 +59,12 @@ class DefaultMonitor(RowMonitor):
         else:
             lines = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
             _append(self._paths[kind], lines, is_daily=kind == "data")
+
+
+def _base_folder() -> Path:
+    """A bundle's own folder never changes, and goes when the bundle is deleted."""
+    bundle = served_bundle().name
+    return home_folder() / "corkserve-records" / bundle if bundle else Path.cwd()
 
 
 def read_log_config(file: str, **fields: object) -> Any:
