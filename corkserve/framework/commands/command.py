@@ -16,6 +16,8 @@ import pickle
 import socket
 import string
 from collections.abc import Sequence
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -44,6 +46,8 @@ class Command:
                 f"A rollout needs a second command of {self.service}, and the first has port "
                 f"{self._settings.port}. Set http.proxy_port to 0, and have it listen on $PORT."
             )
+        if self._settings.port:
+            _reserve(self._settings.port, self.service, deployment.folder)
         self.port = self._settings.port or _free_port()
         self._written = checked_words(self.service, words)
         env = {"PORT": str(self.port), "BENTOML_HOST": HOST}
@@ -68,7 +72,10 @@ class Command:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.transport = httpx.AsyncHTTPTransport(verify=False, limits=limits)
         self.url = f"http://{HOST}:{self.port}"
-        self.client = httpx.AsyncClient(base_url=self.url, transport=self.transport, timeout=None)
+        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # All callers share it.
+        self.client = httpx.AsyncClient(
+            base_url=self.url, transport=self.transport, timeout=None, cookies=no_cookies
+        )
         stack.push_async_callback(self.client.aclose)
 
     @property
@@ -139,6 +146,18 @@ def _expanded(service: str, words: Sequence[str], own: dict[str, str]) -> list[s
     except ValueError:
         problem = "has a $ with no variable's name after it. Write"
     raise ConfigurationError(f"The command of {service} {problem} $$ for a plain $.")
+
+
+def _reserve(port: int, service: str, folder: Path) -> None:
+    """Another service's workers would take this one's command for their own."""
+    link = folder / f"port-{port}.service"
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(service)
+    if (owner := os.readlink(link)) != service:
+        raise ConfigurationError(
+            f"The commands of {owner} and {service} both have port {port}. Give each its own "
+            "http.proxy_port, or 0."
+        )
 
 
 def _free_port() -> int:

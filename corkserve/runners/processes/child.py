@@ -132,6 +132,14 @@ def _leave_signals_to_supervisor() -> None:
     os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in numbers])
 
 
+def _receive(sock: socket.socket, size: int) -> bytes:
+    """A buffered reader would also take a command that was sent meanwhile, and lose it."""
+    data = bytearray()
+    while len(data) < size and (part := sock.recv(size - len(data))):
+        data += part
+    return bytes(data)
+
+
 def main() -> None:
     name, run_folder, socket_fd, listener_fd, watchdog_fd = sys.argv[1:]
     del sys.argv[1:]  # The user's module may parse its arguments on import.
@@ -143,8 +151,7 @@ def main() -> None:
     for fd in {int(socket_fd), int(listener_fd), int(watchdog_fd)} - {-1}:
         os.set_inheritable(fd, False)
     control = Control(sock, int(listener_fd), int(watchdog_fd), Path(run_folder))
-    with sock.makefile("rb") as reader:
-        entry = reader.read(int.from_bytes(reader.read(8), "little"))
+    entry = _receive(sock, int.from_bytes(_receive(sock, 8), "little"))
     threading.Thread(target=control.watch, name="control", daemon=True).start()
     try:
         pickle.loads(entry)(control)

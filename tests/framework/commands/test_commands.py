@@ -1,9 +1,13 @@
 """`cmd` and `__command__`: the proxy, and the life of the command."""
 
+import asyncio
 import contextlib
+import functools
+import pickle
 import signal
 import socket
 import sys
+import textwrap
 from pathlib import Path
 
 import httpx
@@ -15,6 +19,9 @@ from websockets.sync.client import connect
 
 import corkserve
 from corkserve.exceptions import ConfigurationError, CorkserveException
+from corkserve.framework.commands.process import run_command
+from corkserve.runners.processes.launcher import LocalProcess
+from corkserve.runners.processes.plan import ProcessPlan
 from tests.support.serving import serve_source, wait_until
 
 UPSTREAM = str(Path(__file__).with_name("upstream.py"))
@@ -30,8 +37,8 @@ SOURCE = f"""
             return [sys.executable, {UPSTREAM!r}, "$PORT"]
 
         @corkserve.api
-        async def own(self, ctx) -> int:
-            return (await ctx.state["client"].get("/echo")).status_code
+        async def own(self, ctx) -> dict:
+            return (await ctx.state["client"].get("/echo")).json()
 
         @corkserve.on_shutdown
         def note(self):
@@ -95,7 +102,9 @@ def test_callers_get_their_own_answers(server):
 
 
 def test_the_service_keeps_its_methods_which_can_call_the_command(server):
-    assert server.post("/own", {}).json() == 201
+    for _ in range(2):  # The command sets cookies, which are not the next caller's.
+        seen = server.post("/own", {}).json()
+        assert seen["line"] == ["GET", "/echo", ""] and "cookie" not in seen["headers"]
 
 
 def test_the_status_page_keeps_its_long_path(server):
@@ -228,6 +237,38 @@ def test_another_server_on_the_port_is_not_taken_for_the_command():
     other = socket.create_server(("127.0.0.1", 0))
     with other, pytest.raises(CorkserveException, match="which is in use"):
         start(FILES, http={"proxy_port": other.getsockname()[1]})
+
+
+@pytest.mark.full
+def test_a_service_is_not_answered_by_the_command_of_another(tmp_path):
+    source = f"""
+        import corkserve
+
+        shared = {{"http": {{"proxy_port": {free_port()}}}, "endpoints": {{"livez": "/"}}}}
+
+        @corkserve.service(cmd={FILES}, **shared)
+        class Small:
+            @corkserve.api
+            def ask(self) -> None: ...
+
+        @corkserve.service(cmd={FILES}, **shared)
+        class Large:
+            small = corkserve.depends(Small)
+    """
+    (tmp_path / "service.py").write_text(textwrap.dedent(source))
+    with pytest.raises(CorkserveException, match=r"commands of \w+ and \w+ both have port"):
+        corkserve.serve("service:Large", working_dir=tmp_path, host="127.0.0.1", port=0).stop()
+
+
+def test_a_stop_that_comes_before_the_process_has_booted_is_not_lost(tmp_path):
+    async def launch_and_stop():
+        main = functools.partial(run_command, "Front", ["sleep", "60"], free_port(), "/health")
+        process = await LocalProcess.start(ProcessPlan("Front", pickle.dumps(main)), None, tmp_path)
+        process.stop()
+        with pytest.raises(CorkserveException, match="exited with status 0 while starting"):
+            await process.ready()
+
+    asyncio.run(launch_and_stop())
 
 
 def test_a_health_path_must_be_a_path():
