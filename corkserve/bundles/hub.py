@@ -23,7 +23,11 @@ _OTHER_FORMATS = [
 
 def pinned(model: HubModel) -> HubModel:
     """With no network, the revision is where it was when it was last downloaded."""
-    commit = _download(model, model.revision, ["config.json"], None).name
+    api = require("huggingface_hub").HfApi(model.endpoint)
+    try:
+        commit = api.model_info(model.model_id, revision=model.revision).sha
+    except Exception:  # The library passes on the errors of whichever HTTP client it uses.
+        commit = _download(model, model.revision, [], None, is_local=True).name
     return msgspec.structs.replace(model, commit=commit)
 
 
@@ -44,7 +48,9 @@ def _matching_files(model: HubModel, exclude: list[str] | None) -> dict[str, Pat
     return {name: cached[name] for name in names if cached[name].is_file()}
 
 
-def _download(model: HubModel, revision: str, include: Any, exclude: Any) -> Path:
+def _download(
+    model: HubModel, revision: str, include: Any, exclude: Any, is_local: bool = False
+) -> Path:
     hub = require("huggingface_hub")
     try:
         folder = hub.snapshot_download(
@@ -54,6 +60,7 @@ def _download(model: HubModel, revision: str, include: Any, exclude: Any) -> Pat
             cache_dir=variable("HF_CACHE_DIR"),
             allow_patterns=include,
             ignore_patterns=exclude,
+            local_files_only=is_local,
         )
     except (OSError, ValueError):
         raise NotFound(

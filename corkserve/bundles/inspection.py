@@ -8,7 +8,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from corkserve.bundles.manifest import HubModel, Variable
 from corkserve.bundles.needs import ModelNeeds, Needs
 from corkserve.bundles.scanning import Uses, scan
 from corkserve.configuration.resolve import resolve
+from corkserve.configuration.settings import ServerSettings
 from corkserve.exceptions import CorkserveException, ImportServiceError
 from corkserve.framework.application import Application
 from corkserve.framework.startup.serve_options import Target
@@ -84,8 +86,7 @@ def _needs_of(application: Application, target: Target, asked: list[str]) -> Nee
     classes, (models, uses) = _classes(application), models_of(application, target, asked)
     definitions = [each.__corkserve__ for each in classes if hasattr(each, "__corkserve__")]
     entry = getattr(application.entry.factory, "__corkserve__", None)
-    # Only what the code says: this machine's variables are not the image's.
-    server = resolve(application.declared(), environ={}).settings.server
+    server = _listening_settings(application)
     is_at_top = location.folder == target.working_dir
     in_module = f"{location.module}:{location.attribute}".rstrip(":")
     name = os.path.basename(checkpoint.rstrip("/")) if checkpoint else application.shown_name
@@ -106,6 +107,17 @@ def _needs_of(application: Application, target: Target, asked: list[str]) -> Nee
             f"image of {each.name}" for each in definitions if each.image and each is not entry
         ],
     )
+
+
+def _listening_settings(application: Application) -> ServerSettings:
+    """Only from the code, and only the ports: other settings may name secrets that are not here."""
+    entry, *_ = application.declared()
+    http = entry.code.get("http")
+    ports = {"grpc_port": entry.code.get("grpc_port")}
+    ports["http"] = {"port": http["port"]} if isinstance(http, Mapping) and "port" in http else None
+    code = {key: value for key, value in ports.items() if value is not None}
+    environ = {k: v for k, v in os.environ.items() if not k.startswith(("CORKSERVE_", "BENTOML_"))}
+    return resolve([replace(entry, code=code)], environ=environ).settings.server
 
 
 def _entry_files(location: Location) -> list[Path]:

@@ -33,6 +33,8 @@ PROJECT = {
         @bentoml.service(
             image=bentoml.images.Image(lock_python_packages=False).python_packages("bentoml"),
             labels={"team": "search"},
+            http={"port": 8080},
+            admin_token="${SET_ONLY_TO_SERVE}",
         )
         class IrisNLPService:
             declared = bentoml.models.BentoModel("declared:latest")
@@ -87,7 +89,10 @@ def test_a_bundle_needs_neither_its_source_nor_the_model_store(project, tmp_path
     assert bundle.info.labels == {"team": "search", "a": "b=c"}
     assert not Path(bundle.path, "src/.env").exists()
 
+    assert bundle.info.port == 8080
+
     del os.environ["CORKSERVE_ARGUMENTS"]
+    os.environ["SET_ONLY_TO_SERVE"] = "a-token-for-this-test"
     shutil.rmtree(project)
     models.delete("early")
     for name in MODELS:
@@ -106,7 +111,9 @@ def test_a_bundle_needs_neither_its_source_nor_the_model_store(project, tmp_path
 
 
 def test_kubernetes_warns_of_each_model_that_source_leaves_unpinned(project):
-    stderr = run("kubernetes", "--image", IMAGE, cwd=project).stderr
+    stderr = run(
+        "kubernetes", "--image", IMAGE, cwd=project, env={"SET_ONLY_TO_SERVE": "x" * 20}
+    ).stderr
     for name in ("early", "declared:latest", "late:latest"):
         assert f"Warning: {name} can change between one pod's start and the next" in stderr
 
@@ -257,6 +264,8 @@ def test_a_model_of_the_hub_is_pinned_and_its_image_needs_no_network(tmp_path, h
     name, context = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "context"
     with inside(write(tmp_path / "project", {"bentofile.yaml": UNLOCKED, "notes.txt": ""})):
         assert invoke("build", f"hf:{name}").exit_code == 0
+        again = run("build", f"hf:{name}", env={"HF_HUB_OFFLINE": "1"})
+        assert again.stdout.startswith("Nothing has changed")
     bundle = bentos.get("all-minilm-l6-v2")
     [model] = bundle.info.models.hub
     assert len(model.commit) == 40 and not any(Path(bundle.path, "src").iterdir())

@@ -38,12 +38,10 @@ SERVICE = """
     class Shop:
         model = bentoml.models.BentoModel("prices:latest")
 
-        @bentoml.api
+        @bentoml.task  # It is stored in the home folder.
         def about(self) -> dict:
-            store = Path("~/.corkserve/state").expanduser()
-            store.write_text("EDITION")
             return {
-                "edition": store.read_text(),
+                "edition": "EDITION",
                 "model": Path(self.model.path_of("text")).read_text(),
                 "user": [os.getuid(), getpass.getuser()],
                 "steps": Path("/steps").read_text().split(),
@@ -118,7 +116,10 @@ def test_an_image_serves_as_a_user_stops_cleanly_and_keeps_its_packages(tmp_path
         assert podman("exec", unserved, container, *check, check=False).returncode == 1
 
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S)
-        about = client.post("/about").json()
+        task = {"task_id": client.post("/about/submit", json={}).json()["task_id"]}
+        wait_until(lambda: client.get("/about/get", params=task).status_code != 400)
+        about = client.get("/about/get", params=task).json()
+        assert client.get("/").status_code == 200
         assert (about["edition"], about["model"]) == ("two", "the first prices")
         assert about["user"] == [10001, "corkserve"]
         assert about["steps"] == ["before", str(len(KEY)), "$5", "after"]
