@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from corkserve.adapters.names import is_valid_name
 from corkserve.bundles import layout
-from corkserve.configuration.arguments import give_arguments, given_arguments
 from corkserve.configuration.bundled import Bundled
 from corkserve.configuration.environment import variable_name
 from corkserve.framework.startup.serve_options import Target
@@ -59,6 +58,8 @@ def _may_define(module: Path, name: str) -> bool:
 
 def enter(bundle: Bundle) -> Target:
     """Sets the variables by which this process and its children serve `bundle`."""
+    from corkserve.configuration.arguments import give_arguments, given_arguments
+
     info, models = bundle.info, bundle.info.models
     commits = {f"{each.model_id}@{each.revision}": each.commit for each in models.hub}
     bundled = Bundled(info.name, info.version, bundle.path, models.latest, models.aliases, commits)
