@@ -110,6 +110,7 @@ def test_a_bundle_needs_neither_its_source_nor_the_model_store(project, tmp_path
     assert len(warnings) == 2 and "owner/name" in warnings[0] and "made-at-start" in warnings[1]
 
 
+@pytest.mark.full
 def test_kubernetes_warns_of_each_model_that_source_leaves_unpinned(project):
     stderr = run(
         "kubernetes", "--image", IMAGE, cwd=project, env={"SET_ONLY_TO_SERVE": "x" * 20}
@@ -153,6 +154,7 @@ def test_what_is_missing_is_one_sentence(project):
     assert "another --version" in error_of("build", project, "--version=latest")
 
 
+@pytest.mark.full
 def test_a_triton_model_keeps_the_name_of_its_folder(tmp_path, home):
     folder = write_model(tmp_path / "Doubler", f'backend: "python" {ONE_FLOAT}')
     bundle = bentos.build(build_ctx=folder, python={"lock_packages": False})
