@@ -328,3 +328,8 @@ def test_only_the_api_server_gets_the_grpc_port(tmp_path):
     api, runner = out.container("echo"), out.container(out.name_of("Echo"))
     assert "--grpc-port=8001" in api["args"] and api["ports"][1]["containerPort"] == 8001
     assert "grpc" not in json.dumps(runner)
+
+
+def test_tasks_with_no_shared_store_get_a_notice(tmp_path):
+    out = printed_source(PLAIN.replace("corkserve.api", "corkserve.task"), tmp_path)
+    assert "Set api_server.tasks.url to a PostgreSQL database" in out.stderr

@@ -128,3 +128,15 @@ def test_a_full_disk_refuses_tasks_until_it_has_room(tmp_path, gate):
         Path(f"/proc/{server.process.pid}/root{disk}/other").unlink()
         assert {one.result(each).text for each in ids} == {"A" * 100_000}
         assert one.result(one.submit(row="b")).text == "B"
+
+
+@pytest.mark.full
+def test_a_home_that_cannot_be_written_stops_only_tasks(tmp_path, gate):
+    (tmp_path / "corkserve-tasks").touch()
+    with serve_jobs(tmp_path, gate) as server:
+        one = Tasks(server.http, "one")
+        assert "They get 503 until it is writable" in server.log
+        assert one.try_submit(row="a").status_code == 503
+        assert server.post("/one", {"row": "a"}).text == "A"
+        (tmp_path / "corkserve-tasks").unlink()
+        assert one.result(one.submit(row="b")).text == "B"
