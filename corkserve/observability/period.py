@@ -16,7 +16,7 @@ from typing import Any
 
 from corkserve.observability import PERIOD_S
 from corkserve.observability.history import BatchRecord, History, Report, percentiles, some_waits
-from corkserve.observability.outcomes import ErrorLabels, commonest, this_second
+from corkserve.observability.outcomes import ErrorLabels, commonest
 from corkserve.observability.snapshot import Period, Second
 
 _SAMPLED = 32  # Of one second's batches, and of its items.
@@ -32,7 +32,8 @@ class PeriodHistory:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._seconds: deque[tuple[Second, _Counts]] = deque(maxlen=PERIOD_S)
+        self._seconds: deque[tuple[Second, _Counts]] = deque()
+        self._totals = _no_counts()  # Of those seconds, so that a report is quick.
         self._labels = ErrorLabels()
         self._errors: Counter[tuple[str, int]] = Counter()  # In this second.
         self._began_s = time.monotonic()
@@ -41,22 +42,24 @@ class PeriodHistory:
         self._errors[self._labels.label(error_type), status] += 1
 
     def end_second(self, second: Second) -> None:
-        self._seconds.extend(self._sampled(second))
+        for each in self._sampled(second):
+            self._seconds.append(each)
+            _add(self._totals, each[1])
+        # A report adds the second that has not ended. The length holds if the clock is set back.
+        seconds, oldest = self._seconds, second.at + 2 - PERIOD_S
+        while seconds and (seconds[0][0].at < oldest or len(seconds) > PERIOD_S):
+            _add(self._totals, seconds.popleft()[1], -1)
         self._errors.clear()
         self._began_s = time.monotonic()
 
     def add_to(self, report: Report, present: Second) -> None:
         """`present` is the second that has not ended."""
         activity, samples = report
-        since = this_second() - PERIOD_S
-        seconds = [each for each in (*self._seconds, *self._sampled(present)) if each[0].at > since]
-        totals = _no_counts()
-        for _, counts in seconds:
-            for name, values in counts.items():
-                total = totals[name]
-                for value, count in values.items():
-                    total[value] += count
-        activity.timeline = [second for second, _ in seconds]
+        latest, totals = self._sampled(present), _no_counts()
+        totals.update((name, values.copy()) for name, values in self._totals.items())
+        for _, counts in latest:
+            _add(totals, counts)
+        activity.timeline = [second for second, _ in (*self._seconds, *latest)]
         activity.period = Period(
             errors=commonest(Counter({key: int(n) for key, n in totals["errors"].items()})),
             timings=[(rows, _ms(step), n) for (rows, step), n in totals["timings"].items()],
@@ -108,6 +111,15 @@ def combine_periods(reports: Sequence[Report]) -> Period:
 
 def _no_counts() -> _Counts:
     return defaultdict(lambda: defaultdict(float))
+
+
+def _add(totals: _Counts, counts: _Counts, sign: int = 1) -> None:
+    for name, values in counts.items():
+        total = totals[name]
+        for value, count in values.items():
+            total[value] += sign * count
+            if total[value] < 0.5:  # Each count is at least 1, so this is a rounding error.
+                del total[value]
 
 
 def _step(time_s: float) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections import Counter
 
 import psutil
@@ -11,8 +12,11 @@ from click.testing import CliRunner
 import corkserve
 from corkserve.cli import main
 from corkserve.observability import PERIOD_S, outcomes
+from corkserve.observability.history import History
 from corkserve.observability.outcomes import RouteRings, read_outcomes
+from corkserve.observability.period import PeriodHistory
 from corkserve.observability.registry import RING_CELLS, MmapRegistry, read_registries
+from corkserve.observability.snapshot import Activity, Second
 from tests.support.serving import serve_source, wait_until
 from tests.support.signals import suspend
 from tests.support.status import findings_of, snapshot_of
@@ -286,3 +290,18 @@ def test_requests_leave_the_period_and_a_dead_api_servers_do_not_come_back(tmp_p
     successor = MmapRegistry(tmp_path)
     assert failed(at) == 0
     successor.close()
+
+
+def test_a_busy_seconds_sample_stands_for_all_its_batches_until_it_leaves_the_period():
+    def end(at, calls=0):
+        period.end_second(Second(at, calls, 0, 0, None, None, calls=calls))
+        period.add_to((activity := Activity(), {}), Second(at + 1, 0, 0, 0, None, None))
+        batches = sum(count for _, _, count in activity.period.timings)
+        return len(activity.timeline), round(batches), len(activity.period.errors)
+
+    period = PeriodHistory(history := History())
+    for number in range(1000):
+        history.batches.append((time.monotonic(), 0.001 * (1 + number % 7), None, [0.0], 0, 0))
+    period.add_error("KeyError", 500)
+    assert end(1, calls=1000) == end(PERIOD_S - 1) == (1, 1000, 1)
+    assert end(PERIOD_S) == (0, 0, 0)
