@@ -140,10 +140,7 @@ class StateException(CorkserveException):
 
 
 class UnsupportedFeature(CorkserveException):
-    """A BentoML feature that corkserve does not have was used (501)."""
-
-    error_code = HTTPStatus.NOT_IMPLEMENTED
-    _is_public = True
+    """A BentoML feature that corkserve does not have was used."""
 
 
 # The names under which code written for BentoML catches these.

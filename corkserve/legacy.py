@@ -4,14 +4,9 @@ from corkserve.adapters.legacy.runnable import Runnable
 from corkserve.adapters.legacy.runner import Runner
 from corkserve.adapters.legacy.runner_service import runner_service
 from corkserve.adapters.legacy.service import Service
-from corkserve.framework.unsupported import Unsupported as _Unsupported
+from corkserve.framework.unsupported import stand_in as _stand_in
 
 __all__ = ["Runnable", "Runner", "Service", "runner_service"]
 
-GrpcServer, HTTPServer = (
-    _Unsupported(name, "use corkserve.serve()") for name in ("GrpcServer", "HTTPServer")
-)
-Resource, Strategy = (
-    _Unsupported(name, "place workers with the `resources` and `workers_per_resource` settings")
-    for name in ("Resource", "Strategy")
-)
+GrpcServer, HTTPServer = _stand_in("GrpcServer"), _stand_in("HTTPServer")
+Resource, Strategy = _stand_in("Resource"), _stand_in("Strategy")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from corkserve.exceptions import ConfigurationError
 YAML_NAMES = ("bentofile.yaml", "bentofile.yml")
 PYPROJECT = "pyproject.toml"
 _TOOLS = ("corkserve", "bentoml")  # Of `[tool.NAME.build]`. The first that is there counts.
+_OUR_TABLE = re.compile(rb"\btool\W+(corkserve|bentoml)\b")
 
 _project_folders = [Path()]  # Where the build settings may be. The first that has some counts.
 
@@ -22,6 +24,7 @@ class BuildFile(NamedTuple):
     path: Path
     settings: Mapping[str, Any]
     project: Mapping[str, Any]  # The `[project]` table of a pyproject.toml, or else empty.
+    tool: str = ""  # Whose table of a pyproject.toml it is.
 
 
 def set_project(folder: Path, working_dir: Path) -> None:
@@ -46,7 +49,7 @@ def build_files(folder: Path) -> Iterator[BuildFile]:
             yield read_build_file(path)
     path = folder / PYPROJECT
     # One that is only for other tools is not parsed, so a fault in it stops nothing.
-    is_for_us = path.is_file() and any(tool.encode() in path.read_bytes() for tool in _TOOLS)
+    is_for_us = path.is_file() and _OUR_TABLE.search(path.read_bytes())
     if is_for_us and (found := read_build_file(path)).settings:
         yield found
 
@@ -64,7 +67,7 @@ def read_build_file(path: Path) -> BuildFile:
     tables = {name: _mapping(tools.get(name), path, f"[tool.{name}]") for name in _TOOLS}
     name = next((name for name in _TOOLS if "build" in tables[name]), _TOOLS[0])
     settings = _mapping(tables[name].get("build"), path, f"[tool.{name}.build]")
-    return BuildFile(path, settings, _mapping(document.get("project"), path, "[project]"))
+    return BuildFile(path, settings, _mapping(document.get("project"), path, "[project]"), name)
 
 
 def parse_yaml(data: bytes, path: Path) -> Any:

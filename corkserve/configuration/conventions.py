@@ -6,11 +6,10 @@ Read them when a service or a codec is built, and never for each request.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Conventions:
+class Conventions(NamedTuple):
     """Each field says what BentoML does, and corkserve by default does not."""
 
     ignores_unknown_keywords: bool = False  # Of `@service`. They get a notice, and not an error.
@@ -20,6 +19,9 @@ class Conventions:
     sends_non_arrays: bool = False  # A method that is hinted to return an array may return a dict.
     allows_built_in_paths: bool = False  # POST /metrics runs a method, and GET is still ours.
     validates_calls: bool = False  # From Python: converts plain values, and drops extra ones.
+    takes_variadics: bool = False  # `*args` and `**kwargs` are the fields `args` and `kwargs`.
+    gives_batches_a_request: bool = False  # And a response. Neither is any caller's.
+    has_service_object: bool = False  # The class has its attributes, and passes for a `Service`.
     passes_context_variables: bool = False  # From middleware to the method.
     hides_pending_tasks: bool = False  # They have the status `in_progress`.
     hides_import_errors: bool = False  # In `with importing():`, outside a server.
@@ -29,7 +31,7 @@ class Conventions:
     shows_server_header: bool = False  # To middleware, which can then remove it.
 
 
-BENTOML = Conventions(**{field.name: True for field in fields(Conventions)})
+BENTOML = Conventions._make(True for _ in Conventions._fields)
 
 _current = Conventions()
 

@@ -9,6 +9,7 @@ import tempfile
 from typing import TYPE_CHECKING, Any, Literal
 
 from corkserve.configuration.bundled import served_bundle
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import StateException
 from corkserve.framework.headers import check_headers
 from corkserve.framework.scopes import restore_scope
@@ -42,7 +43,7 @@ class Context:
 
     @functools.cached_property
     def request(self) -> Request:
-        """Starlette's request. It is empty for a call that did not come over HTTP."""
+        """Starlette's request. It is empty for a batch, or a call that did not come over HTTP."""
         from starlette.requests import Request
 
         self._refuse_in_batch("request")
@@ -65,6 +66,8 @@ class Context:
             batch.add_background(response.run_background)
             return response
 
+        if batch.method.layout is not None:
+            return make()  # No caller gets its status or its headers.
         return batch.head_maker(make)  # A method further up may have made it.
 
     @functools.cached_property
@@ -75,9 +78,12 @@ class Context:
         return str(self._batch.temp_folder.folder())
 
     def _refuse_in_batch(self, attribute: str) -> None:
-        if self._batch is not None and self._batch.method.layout is not None:
+        batch = self._batch
+        if batch is None or batch.method.layout is None:
+            return
+        if not conventions().gives_batches_a_request:
             raise StateException(
-                f"{self._batch.label} is batchable and serves many requests at once, so it has "
+                f"{batch.label} is batchable and serves many requests at once, so it has "
                 f"no ctx.{attribute}. Use it in a method that is not batchable, and call this one "
                 "from there.",
                 error_code=500,

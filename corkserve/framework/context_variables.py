@@ -15,18 +15,33 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from corkserve.configuration.conventions import conventions
+from corkserve.framework.scopes import VARIABLES_KEY
 from corkserve.runners.description import MethodDescription, RunnerDescription
 from corkserve.runners.worker.batch import current_batch
 
-SCOPE_KEY = "corkserve.context_variables"
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp, Receive, Scope, Send
+
 # Their variables describe the process that they are in.
 _LOCAL_PACKAGES = ("corkserve", "anyio", "sniffio")
 
 
-def pack_variables() -> dict[str, bytes]:
+@dataclasses.dataclass
+class VariablesMiddleware:
+    """Comes behind the user's middleware, and puts the variables that it has set in the scope."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if packed := _pack_variables():
+            scope[VARIABLES_KEY] = packed
+        await self.app(scope, receive, send)
+
+
+def _pack_variables() -> dict[str, bytes]:
     """The values in the current context, by each variable's place."""
     packed = {}
     for variable, value in contextvars.copy_context().items():
@@ -38,7 +53,7 @@ def pack_variables() -> dict[str, bytes]:
 
 def set_variables(scope: Mapping[str, Any]) -> None:
     """Call it in a context that only this request has."""
-    for place, data in scope.get(SCOPE_KEY, {}).items():
+    for place, data in scope.get(VARIABLES_KEY, {}).items():
         module, _, name = place.rpartition(":")
         operator.attrgetter(name)(importlib.import_module(module)).set(pickle.loads(data))
 

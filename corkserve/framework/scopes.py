@@ -7,8 +7,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from corkserve.configuration.conventions import conventions
-from corkserve.framework import context_variables
+VARIABLES_KEY = "corkserve.context_variables"  # See `context_variables.py`.
 
 # The keys that describe the request, and so have a meaning in another process.
 _PLAIN_KEYS = (
@@ -28,8 +27,8 @@ def portable_scope(scope: Mapping[str, Any]) -> dict[str, Any]:
     portable = plain_scope(scope)
     portable["state"] = _pickled(scope.get("state", {}))
     portable["added"] = _pickled({key: scope[key] for key in _MIDDLEWARE_KEYS if key in scope})
-    if conventions().passes_context_variables:
-        portable[context_variables.SCOPE_KEY] = context_variables.pack_variables()
+    if VARIABLES_KEY in scope:
+        portable[VARIABLES_KEY] = scope[VARIABLES_KEY]
     return portable
 
 

@@ -32,6 +32,7 @@ class Signature:
     # The parameters that corkserve fills in, which are not among `parameters`.
     context_parameter: str | None = None
     lengths_parameter: str | None = None
+    variadics: tuple[str, ...] = ()  # Those of `parameters` that stand for `*args` and `**kwargs`.
 
 
 def default_of(default: Any) -> Any:

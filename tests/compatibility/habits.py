@@ -41,6 +41,10 @@ class Inner:
     def kinds(self, x: int, ys: list[float] = (), z: int = pydantic.Field(1, gt=0)) -> list[str]:
         return [type(each).__name__ for each in (x, *ys, z)]
 
+    @bentoml.api
+    def variadic(self, *values: int, a: int = 0, **options) -> list:
+        return [values, a, options]
+
     def __is_ready__(self):
         return not Path("not-ready").exists()
 
@@ -178,6 +182,7 @@ class Habits:
             "path_prefix": bool(Habits.path_prefix),
             "state": Habits.context.state,
             "services": list(Habits.all_services()),
+            "is_service": [isinstance(each, bentoml.Service) for each in (Habits, Score, self)],
             "own_service": self.bento_service.name,
             "data": Path("data.txt").read_text(),
             "private_names": [
@@ -185,6 +190,28 @@ class Habits:
                 service is bentoml.service,
             ],
         }
+
+    @bentoml.api
+    def keywords(self, a: int, ctx: bentoml.Context, **options) -> list:
+        return [a, options]
+
+    @bentoml.api
+    def values(self, *values: int) -> list:
+        return list(values)
+
+    @bentoml.api
+    def relay_variadic(self) -> list:
+        return self.inner_service.variadic(1, "2", a="3", b="4")
+
+    @bentoml.api(batchable=True)
+    def rows(self, xs: list[int], ctx: bentoml.Context) -> list[str]:
+        ctx.response.headers["x-rows"] = str(len(xs))
+        ctx.response.background.add_task(own_logger.info, "After the batch.")
+        return [ctx.request.headers.get("x-user", "nobody")] * len(xs)
+
+    @bentoml.api
+    def url(self) -> str:
+        return self.inner_service.client_url
 
     @bentoml.api
     def cloud(self) -> str:

@@ -7,8 +7,11 @@ import textwrap
 
 import pytest
 
+import corkserve
 from benchmarks.peers import python_of
+from corkserve.exceptions import ConfigurationError, UnsupportedFeature
 from corkserve.framework.alias.source import written_for
+from corkserve.framework.codecs.errors import error_response
 from tests.support.serving import ROOT, serve_source
 
 THEIRS = "import bentoml\n@bentoml.service\nclass S: ...\n"
@@ -89,6 +92,35 @@ def test_source_for_corkserve_keeps_the_real_bentoml_and_its_own_errors(tmp_path
     write(tmp_path, {**INSTALLED, "service.py": "from library import S", place: source})
     done = python(tmp_path, "-m", "corkserve", "config", ".")
     assert "unknown key x" in done.stderr and "written for BentoML" not in done.stderr
+
+
+def test_source_for_corkserve_does_not_tell_callers_what_is_unsupported():
+    status, _, body, _ = error_response(UnsupportedFeature("A secret."))
+    assert status == 500 and b"secret" not in body
+
+
+def test_source_for_corkserve_keeps_the_names_of_bentomls_attributes_for_itself():
+    class Labelled:
+        labels = ("cat", "dog")
+
+    @corkserve.service
+    class Base: ...
+
+    @corkserve.service
+    class Heir(Base, Labelled): ...
+
+    assert Heir().labels == ("cat", "dog") and not hasattr(Base, "image")
+    assert not isinstance(Base, corkserve.Service)
+
+
+def test_source_for_corkserve_must_name_its_parameters():
+    @corkserve.service
+    class Loose:
+        @corkserve.api
+        def run(self, **options): ...
+
+    with pytest.raises(ConfigurationError, match="have no names"):
+        Loose.__corkserve__.application()
 
 
 def test_one_call_gives_a_script_every_public_name(tmp_path):

@@ -89,6 +89,26 @@ def test_a_call_to_its_own_method_is_too(client):
     assert client.post("/relay_to_self", json={}).text == "int"
 
 
+def test_star_parameters_are_the_fields_args_and_kwargs(client):
+    assert client.post("/keywords", json={"a": "1", "kwargs": {"b": "2"}}).json() == [1, {"b": "2"}]
+    assert client.post("/keywords", json={"a": 1, "b": 2}).status_code == 400
+    assert client.post("/values", json={"args": [1, "2"]}).json() == [[1, 2]]
+    assert client.post("/relay_variadic").json() == [[[1, 2]], 3, {"b": "4"}]
+
+
+@pytest.mark.parametrize("name", ["a", "ctx", "self"])
+def test_kwargs_cannot_replace_a_parameter(server, name):
+    reply = server.post("/keywords", {"a": 1, "kwargs": {name: "x"}})
+    assert reply.status_code == 400 and f"'{name}' is a parameter" in reply.text
+
+
+def test_a_batch_has_a_request_and_a_response_that_are_nobodys(server):
+    reply = server.post("/rows", {"xs": [1]}, headers={"x-user": "ada"})
+    assert reply.json() == ["nobody"] and "x-rows" not in reply.headers
+    server.wait_for_log("After the batch")
+    assert "Habits.rows uses ctx.request" in server.log
+
+
 def test_an_exception_keeps_its_status(client):
     reply = client.post("/refuse", json={})
     assert (reply.status_code, reply.json()) == (400, [{"error": "No."}])
@@ -112,6 +132,7 @@ def test_the_service_has_bentomls_attributes_and_runs_in_the_working_folder(clie
         "path_prefix": False,
         "state": {},
         "services": ["Habits", "Inner"],
+        "is_service": [True, False, False],
         "own_service": "Habits",
         "data": "in the working folder",
         "private_names": [True, True],
@@ -143,6 +164,8 @@ def test_start_up_says_once_what_it_did_and_what_it_ignored(server):
 def test_an_unsupported_feature_is_named_at_start_up_and_to_its_caller(server):
     line = SOURCE[: SOURCE.index("bentoml.deployment.get")].count("\n") + 1
     assert f"src/habits.py:{line} uses bentoml.deployment.get, which is not supp" in server.log
-    assert server.log.count("which is not supported") == 1
+    assert server.log.count("which is not supported") == 2  # And client_url.
     reply = server.post("/cloud", {})
     assert reply.status_code == 501 and "deployment.get is not supported" in reply.text
+    reply = server.post("/url", {})
+    assert reply.status_code == 501 and "client_url is not supported" in reply.text

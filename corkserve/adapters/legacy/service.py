@@ -5,6 +5,7 @@ The functions become the methods of an entry runner, which depends on the user's
 
 from __future__ import annotations
 
+import abc
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from corkserve.adapters.legacy.api_function import ApiFunction
 from corkserve.adapters.legacy.descriptors.base import IODescriptor
 from corkserve.adapters.legacy.runner import Runner
 from corkserve.adapters.names import checked_name
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.application import Application
 from corkserve.framework.context import Context
@@ -30,7 +32,16 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Service(WebParts):
+class _ServiceType(abc.ABCMeta):
+    """In BentoML, what `@service` returns is a `Service` too."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if cls is Service and isinstance(value, type) and conventions().has_service_object:
+            return "__corkserve__" in vars(value) and not issubclass(value, Service)
+        return super().__instancecheck__(value)
+
+
+class Service(WebParts, metaclass=_ServiceType):
     """A set of API functions, and the runners that they use."""
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]

@@ -11,12 +11,13 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
+from http import HTTPStatus
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
 from corkserve.configuration.conventions import BENTOML, adopt_conventions, conventions
-from corkserve.exceptions import StateException
+from corkserve.exceptions import StateException, UnsupportedFeature
 from corkserve.framework.alias import names
 from corkserve.observability.logs import log_unhandled_records
 
@@ -40,6 +41,8 @@ def alias_bentoml() -> None:
             "it, such as at the top of the script or of conftest.py."
         )
     adopt_conventions(BENTOML)
+    # Such source may use one on any line, so its callers are told which.
+    UnsupportedFeature.error_code, UnsupportedFeature._is_public = HTTPStatus.NOT_IMPLEMENTED, True
     logging.getLogger("bentoml").setLevel(logging.INFO)
     log_unhandled_records()
     sys.meta_path.insert(0, FINDER)

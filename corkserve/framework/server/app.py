@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from corkserve.configuration.conventions import conventions
 from corkserve.framework.application import Application
 from corkserve.framework.server.http import middleware
 from corkserve.framework.server.http.cors import with_cors
@@ -41,7 +42,12 @@ class ApiServer:
         if (tokens := path.tokens).are_required:
             stack += [partial(middleware.AuthMiddleware, tokens=tokens, is_probe=router.is_probe)]
         stack += [partial(middleware.BodyLimitMiddleware, tracker=path.tracker)]
-        return stack + [partial(wrap, **options) for wrap, options in application.middleware]
+        stack += [partial(wrap, **options) for wrap, options in application.middleware]
+        if application.middleware and conventions().passes_context_variables:
+            from corkserve.framework.context_variables import VariablesMiddleware
+
+            stack += [VariablesMiddleware]
+        return stack
 
     async def asgi(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self.router.starlette  # Middleware written for Starlette expects it.

@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from corkserve.configuration.conventions import conventions
-from corkserve.exceptions import StateException
+from corkserve.exceptions import StateException, UnsupportedFeature
 from corkserve.framework.services.coercion import Coerce
 from corkserve.framework.services.inspection import Arguments, member_of
 from corkserve.framework.signature import Signature
@@ -45,6 +45,7 @@ class Method(Protocol):
     is_async: bool
     is_stream: bool
     is_task: bool
+    validates_calls: bool
 
     @property
     def signature(self) -> Signature: ...
@@ -189,7 +190,7 @@ def caller(method: Method, channel: Channel, is_async: bool) -> Callable[..., An
 def dependency_caller(method: Method, channel: Channel, is_async: bool) -> Callable[..., Any]:
     """As `caller`, for another service's method."""
     call = caller(method, channel, is_async)
-    if conventions().validates_calls:
+    if method.validates_calls:
         return _in_place_of(method, _validating(method, call, is_async), is_async)
     return call
 
@@ -236,7 +237,7 @@ def own_method(method: Method, instance: Any, is_async: bool | None = None) -> A
         channel = channel or LocalChannel(instance, {method.name: method})
         return caller(method, channel, wants_async)(*args, **kwargs)
 
-    is_validated = conventions().validates_calls and current_worker() is not None
+    is_validated = method.validates_calls and current_worker() is not None
     checked = _validating(method, call, wants_async) if is_validated else call
     function: Any = _in_place_of(method, checked, wants_async)
     function.local = direct
@@ -331,6 +332,11 @@ class Methods:
         elif name in methods:
             method = methods[name]
             found = make(method, method.is_async if self.__is_async is None else self.__is_async)
+        elif name == "client_url" and conventions().has_service_object:
+            raise UnsupportedFeature(
+                f"BentoML's client_url is not supported: {service_name} has no HTTP routes here. "
+                "Call its API methods."
+            )
         else:
             raise AttributeError(
                 f"{service_name} has no API method {name!r}. Only methods with @api can be called "

@@ -54,10 +54,16 @@ def inspect_method(
 ) -> Signature:
     hints = _hints(name, function)
     parameters, is_root_input, context, lengths = [], False, None, None
+    variadics: tuple[str, ...] = ()
     for each in list(inspect.signature(function).parameters.values())[1:]:
         hint = hints.get(each.name, Any)
         if each.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD):
-            if input_spec is None:
+            if input_spec is None and conventions().takes_variadics:
+                from corkserve.framework.services.variadics import field_of
+
+                parameters.append(field_of(each, hint))
+                variadics += (parameters[-1].name,)
+            elif input_spec is None:
                 raise ConfigurationError(
                     f"{name} takes {each}, so its inputs have no names. Name each parameter, or "
                     "describe them with input_spec."
@@ -80,10 +86,8 @@ def inspect_method(
     output = hints.get("return", Any)
     if is_stream:
         output = next(iter(get_args(output)), Any) if get_origin(output) in _STREAM_TYPES else Any
-    specs = input_spec, output_spec
-    return Signature(
-        name, tuple(parameters), output, is_stream, is_root_input, *specs, context, lengths
-    )
+    rest = input_spec, output_spec, context, lengths, variadics
+    return Signature(name, tuple(parameters), output, is_stream, is_root_input, *rest)
 
 
 def _hints(name: str, function: Callable[..., Any]) -> dict[str, Any]:

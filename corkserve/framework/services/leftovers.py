@@ -30,7 +30,7 @@ def leftover_notices(service_name: str, cls: type) -> Iterator[str]:
         for owner, attribute in _attributes_read(member) if context or dependencies else ():
             if owner == context and attribute in ("request", "response"):
                 yield (
-                    f"{label} uses {owner}.{attribute}, which a batchable method does not have. "
+                    f"{label} uses {owner}.{attribute}, but a batch has no one caller's. "
                     "Use it in a method that is not batchable, and call this one from there."
                 )
             elif owner in dependencies and attribute == "client_url":

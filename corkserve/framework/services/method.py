@@ -9,6 +9,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.codecs.base import Codec
 from corkserve.framework.services.coercion import Coerce, coercer
@@ -55,6 +56,7 @@ class ApiMethod:
             self.is_stream, self.is_async = True, self.is_async or kind == "AsyncGenerator"
         self.is_task = is_task
         self.is_private = is_private
+        self.validates_calls = conventions().validates_calls
         self._ignored_arguments = ignored_arguments
         self._route = route
         self._specs = input_spec, output_spec
@@ -149,6 +151,10 @@ class ApiMethod:
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """A Python call's arguments by name, in order and with defaults, as a codec gives them."""
         signature = self.signature
+        if signature.variadics:
+            from corkserve.framework.services.variadics import gather
+
+            args, kwargs = gather(signature, args, kwargs)
         parameters = signature.parameters
         if len(args) > len(parameters):
             raise TypeError(f"{self.label}() takes {len(parameters)} arguments, not {len(args)}")
@@ -165,7 +171,11 @@ class ApiMethod:
 
     def bind(self, instance: Any) -> Callable[..., Any]:
         """The function itself, taking `arguments` by keyword. It adds what callers leave out."""
-        function = self.function.__get__(instance)
+        function, signature = self.function.__get__(instance), self.signature
+        if signature.variadics:
+            from corkserve.framework.services.variadics import taking_fields
+
+            function = taking_fields(self.function, instance, signature)
         if self._returns_stream:
             function = (_as_async_generator if self.is_async else _as_generator)(function)
         if most := self._batching.get("max_sequences"):
@@ -173,7 +183,6 @@ class ApiMethod:
 
             key = id(instance), self.name
             function = with_own_slot(function, key, self.label, int(most), self.is_async)
-        signature = self.signature
         context, lengths = signature.context_parameter, signature.lengths_parameter
         if not (context or lengths or signature.is_root_input):
             return function  # type: ignore[no-any-return]

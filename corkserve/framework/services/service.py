@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
+from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.services.definition import ServiceDefinition
 
@@ -19,6 +20,9 @@ T = TypeVar("T")
 _CLASS_ATTRIBUTES = (
     *("inner", "name", "config", "apis", "dependencies", "to_asgi"),
     *("mount_asgi_app", "mount_wsgi_app", "add_asgi_middleware"),
+)
+# The rest of that object's. Other source keeps these common words for itself.
+_MORE_ATTRIBUTES = (
     *("all_services", "context", "description", "envs", "image", "labels", "path_prefix"),
 )
 
@@ -51,11 +55,13 @@ def service(cls: type[T] | None = None, /, **options: Any) -> Any:
     if "__corkserve__" in vars(cls):  # A second service from one class must not change the first.
         cls = type(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__})
     cls.__corkserve__ = ServiceDefinition(cls, **options)  # type: ignore[attr-defined]
-    for name in (*_CLASS_ATTRIBUTES, "to_async", "to_sync"):
+    is_service_object = conventions().has_service_object
+    attributes = _CLASS_ATTRIBUTES + (_MORE_ATTRIBUTES if is_service_object else ())
+    for name in (*attributes, "to_async", "to_sync"):
         if not any(name in vars(base) for base in cls.__mro__):  # The user's own names come first.
-            kind = _ClassOnlyAttribute if name in _CLASS_ATTRIBUTES else _MethodsAttribute
+            kind = _ClassOnlyAttribute if name in attributes else _MethodsAttribute
             setattr(cls, name, kind(name))
-    if not hasattr(cls, "bento_service"):
+    if is_service_object and not hasattr(cls, "bento_service"):
         cls.bento_service = _OwnClass()  # type: ignore[attr-defined]
     return cls
 

@@ -25,6 +25,7 @@ class CallValidator:
     def __init__(self, signature: Signature) -> None:
         self._names = {each.name for each in signature.parameters}
         self._names |= set(filter(None, (signature.context_parameter, signature.lengths_parameter)))
+        self._takes_extras = "kwargs" in signature.variadics
         self._converters: list[tuple[str, Any, Coerce]] = []
         for each in signature.parameters:
             # With the constraints of a default like `Field(1, gt=0)`.
@@ -39,7 +40,7 @@ class CallValidator:
                 self._validate_result = compile_hint(signature.output, "result", "").validate_python
 
     def without_extras(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: kwargs[name] for name in self._names if name in kwargs}
+        return {k: value for k, value in kwargs.items() if self._takes_extras or k in self._names}
 
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for name, default, convert in self._converters:

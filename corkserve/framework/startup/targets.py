@@ -146,7 +146,8 @@ def _locate_module(place: str, folder: Path, attribute: str) -> Location:
     while (root / "__init__.py").is_file() and root not in (folder, root.parent):
         root = root.parent
     module = ".".join(path.relative_to(root).parts)
-    if folder in root.parents and "." not in str(path.relative_to(folder)):
+    is_below = folder in root.parents and "." not in str(path.relative_to(folder))
+    if is_below and not _is_for_corkserve(root, module):
         from corkserve.framework.alias.source import written_for
 
         # BentoML imports every file from the working folder, and runs it there.
@@ -156,11 +157,25 @@ def _locate_module(place: str, folder: Path, attribute: str) -> Location:
     return Location(root, module, attribute)
 
 
+def _is_for_corkserve(folder: Path, module: str) -> bool:
+    file = folder.joinpath(*module.split(".")).with_suffix(".py")
+    text = file.read_bytes() if file.is_file() else b""
+    if b"corkserve" in text and b"bentoml" not in text:  # Spares every process the parsing.
+        return True
+    from corkserve.framework.alias.source import written_for
+
+    return written_for(folder, module) == "corkserve"
+
+
 def _service_of_folder(folder: Path) -> str:
-    for _, settings, _ in build_files(folder):
-        if str(settings.get("service") or ".").strip(".:/"):
-            return str(settings["service"])
-    if not (folder / "service.py").is_file():
+    has_default = (folder / "service.py").is_file()
+    for each in build_files(folder):
+        is_left_over = (
+            each.tool == "bentoml" and has_default and _is_for_corkserve(folder, "service")
+        )
+        if not is_left_over and str(each.settings.get("service") or ".").strip(".:/"):
+            return str(each.settings["service"])
+    if not has_default:
         raise ImportServiceError(
             f"There is no service.py in {folder}. Name the service, as in "
             "`corkserve serve my_module:MyService`."

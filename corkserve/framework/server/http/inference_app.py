@@ -7,11 +7,9 @@ from collections import deque
 
 from starlette.types import Message, Receive, Scope, Send
 
-from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import CorkserveException
 from corkserve.framework.codecs.base import Body, Response
-from corkserve.framework.context_variables import pack_variables
-from corkserve.framework.scopes import plain_scope, portable_scope
+from corkserve.framework.scopes import VARIABLES_KEY, plain_scope, portable_scope
 from corkserve.framework.server.compression import decompress
 from corkserve.framework.server.http.asgi import (
     ON_DISCONNECT,
@@ -35,7 +33,6 @@ class InferenceApp:
     def __init__(self, endpoint: Endpoint, tokens: Tokens) -> None:
         self.endpoint = endpoint
         self._tokens = tokens
-        self._passes_variables = conventions().passes_context_variables
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         endpoint, headers = self.endpoint, dict(scope["headers"])
@@ -54,7 +51,7 @@ class InferenceApp:
             head = None
             if endpoint.wants_request:
                 head = RequestHead(portable_scope(scope), bytes(sent))
-            elif self._passes_variables and pack_variables():
+            elif VARIABLES_KEY in scope:
                 head = RequestHead(portable_scope(scope), b"")
             # `BodyLimitMiddleware` has charged the bytes that were sent.
             inflated_bytes = 0 if body is sent else len(body)
