@@ -56,6 +56,10 @@ SOURCE = """
     async def strict(rows):
         return {"rows": await maths.mix.async_run(rows, rows), "dtype": str(rows.dtype)}
 
+    @svc.api(input=NumpyNdarray(), output=NumpyNdarray(dtype="str"))
+    def labels(rows):
+        return rows
+
     @svc.api(input=JSON(pydantic_model=Flower), output=JSON(), name="flower")
     def named_otherwise(flower):
         return flower if flower.petals else None
@@ -146,6 +150,8 @@ def pair(tmp_path_factory):
         ("/v1/rows", 400, {"json": [1, 2]}),
         ("/flower", 200, {"json": {"petals": "5", "extra": 1}}),
         ("/flower", 200, {"json": {"petals": 0}}),
+        ("/labels", 200, {"json": [[4, 20]]}),
+        ("/labels", 200, {"json": [0.5]}),
         ("/flower", 400, {"content": "{"}),
         ("/shout", 202, {"content": "né", "headers": {"x-suffix": "!"}}),
         ("/spell", 200, {"content": "cork"}),

@@ -57,7 +57,8 @@ class RequestTracker:
                 self._set_timer(self.timeout_s)
         if self.in_flight <= self._max_in_flight:
             return None
-        text = "The server is at its traffic.max_concurrency. Try again, or raise it."
+        # BentoML's callers look for the status's name.
+        text = "Too many requests for the server's traffic.max_concurrency. Try again, or raise it."
         return CorkserveException(text, error_code=429)
 
     def end(self, request: TimedRequest | None = None, body_bytes: int = 0) -> None:

@@ -205,7 +205,8 @@ def test_limits_give_429_and_504_and_the_access_log_can_be_off(tmp_path, gate):
         running = server.post_later("/held", {"rows": [1]})
         held = gate.next()
         (waiting,) = queue(server, "/picky", ["a"])
-        assert server.post("/picky", {"rows": ["b"]}).status_code == 429
+        refused = server.post("/picky", {"rows": ["b"]})
+        assert refused.status_code == 429 and "Too many requests" in refused.text
         assert running.result().status_code == 504
         assert "traffic.timeout" in running.result().text
         assert waiting.result().status_code in (503, 504)

@@ -60,6 +60,8 @@ class NumpyNdarray(IODescriptor):
         array = tensors.as_numpy(value)
         if value is None or (array.dtype.kind == "O" and not array.ndim):
             raise ValueError(f"expected an array, not a {type(value).__name__}")
+        if self._dtype is not None and self._dtype.kind == "U" and array.dtype.kind in "biuf":
+            array = array.astype(str)
         try:
             array = tensors.to_array(array, self._dtype)
         except ValueError:
