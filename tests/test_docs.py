@@ -1,19 +1,17 @@
 """The manual's code runs, its YAML loads, and its links lead somewhere."""
 
 import importlib
-import inspect
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-import typing
 
 import pytest
 
-import corkserve
 from corkserve.configuration.resolve import resolve
+from corkserve.framework.services.keywords import ApiKeywords
 from tests.support.manual import (
     ALL_PAGES,
     DOCS,
@@ -131,8 +129,7 @@ def test_the_architecture_names_only_files_that_exist_and_every_package():
     assert packages <= set(named)
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs typing.get_overloads")
 def test_the_manual_lists_exactly_the_arguments_of_api():
     [(_, *rows)] = tables(section(DOCS / "services.md", "`@api`"))
     listed = [name for row in rows for name in names(row[0])]
-    assert set(listed) == set(inspect.signature(typing.get_overloads(corkserve.api)[-1]).parameters)
+    assert set(listed) == set(ApiKeywords.__annotations__)

@@ -45,11 +45,13 @@ class _Edits:
 
     def __init__(self, target: Location, stop: asyncio.Event) -> None:
         is_source = watchfiles.PythonFilter(extra_extensions=(".yaml", ".yml", ".pbtxt"))
-        looks_like_test = _is_test(Path(f"{target.module.replace('.', '/')}.py"))  # ab_test.py
+        # A Triton model may be called "test", and a service's file "ab_test.py".
+        module = Path(f"{target.module.replace('.', '/')}.py")
+        may_serve_tests = target.is_adapter or _is_test(module)
 
         def is_served(change: watchfiles.Change, path: str) -> bool:
             inner = Path(os.path.relpath(path, target.folder))
-            return is_source(change, path) and (looks_like_test or not _is_test(inner))
+            return is_source(change, path) and (may_serve_tests or not _is_test(inner))
 
         self._changes = watchfiles.awatch(target.folder, watch_filter=is_served, stop_event=stop)
         self._started_at = math.inf

@@ -125,6 +125,7 @@ def set_up() -> ASGIApp:
     Front.add_asgi_middleware(GZipMiddleware, minimum_size=100)
     Front.add_asgi_middleware(GZipMiddleware, minimum_szie=100)  # wrong
     corkserve.api(max_batch_size="many")  # wrong
+    corkserve.task(bachable=True)  # wrong
 
     @corkserve.service(workres=2)  # wrong
     class Misspelt:

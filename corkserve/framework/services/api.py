@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from corkserve.configuration.settings import QUEUE_SETTINGS, SEQUENCE_SETTINGS, BatchingSettings
 from corkserve.exceptions import ConfigurationError
+from corkserve.framework.services.keywords import ApiKeywords
 from corkserve.framework.services.method import ApiMethod
 from corkserve.runners.description import Padding, RowLayout
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from corkserve.framework.services.static_types import Api, Decorator, TaskApi, TaskDecorator
 
 P = ParamSpec("P")
@@ -23,48 +26,12 @@ R = TypeVar("R")
 _NOT_METHODS = (staticmethod, classmethod)
 _ROW_KEYS = ("length", "pad_value", "pad_dim", "trim_dim")
 _BATCHING_KEYS = tuple(each.name for each in fields(BatchingSettings) if each.name != "enabled")
-_OTHER_KEYS = (
-    "route",
-    "name",
-    "input_spec",
-    "output_spec",
-    "batchable",
-    "batch_dim",
-    "warmup",
-    "private",
-)
 
 
 @overload
 def api(function: Callable[Concatenate[Any, P], R], /) -> Api[P, R]: ...
 @overload
-def api(
-    *,
-    route: str | None = None,
-    name: str | None = None,
-    input_spec: type | None = None,
-    output_spec: type | None = None,
-    private: bool = False,
-    batchable: bool = False,
-    batch_dim: int | tuple[int, int] = 0,
-    max_batch_size: int | None = None,
-    max_latency_ms: float | None = None,
-    max_concurrent_batches: int | Literal["auto"] | None = None,
-    max_sequences: int | None = None,
-    split_requests: bool | None = None,
-    isolate_failures: bool | None = None,
-    retry_on_crash: bool | None = None,
-    max_queue_size: int | None = None,
-    max_batch_cost: int | None = None,
-    buckets: Sequence[int] | Mapping[str, Any] | None = None,
-    strategy: str | type | None = None,
-    strategy_options: Mapping[str, Any] | None = None,
-    length: Callable[[Any], int] | None = None,
-    pad_value: float | None = None,
-    pad_dim: int | None = None,
-    trim_dim: int | Mapping[Any, int] | None = None,
-    warmup: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
-) -> Decorator: ...
+def api(**options: Unpack[ApiKeywords]) -> Decorator: ...
 def api(function: Any = None, /, **options: Any) -> Any:
     """Serve a method at `POST /<its name>`, or at `route`.
 
@@ -85,7 +52,7 @@ def api(function: Any = None, /, **options: Any) -> Any:
 @overload
 def task(function: Callable[Concatenate[Any, P], R], /) -> TaskApi[P, R]: ...
 @overload
-def task(**options: Any) -> TaskDecorator: ...
+def task(**options: Unpack[ApiKeywords]) -> TaskDecorator: ...
 def task(function: Any = None, /, **options: Any) -> Any:
     """As `@api`, and a request can also be submitted: it is stored, and answered later.
 
@@ -133,7 +100,7 @@ def _api_method(function: Any, options: Mapping[str, Any], *, is_task: bool) -> 
 
 def _check(label: str, options: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Checks the arguments of `@api`. Batching settings are checked at start-up instead."""
-    known = (*_OTHER_KEYS, *_BATCHING_KEYS, *_ROW_KEYS)
+    known = ApiKeywords.__annotations__
     for key in options.keys() - known:
         import difflib
 

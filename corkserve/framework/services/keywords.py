@@ -1,17 +1,46 @@
-"""The further keywords of `@service`, for type checkers. A test compares them with the settings."""
+"""The keywords of `@api` and `@service`, with their types. Tests compare them with the settings."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 _Section = Mapping[str, Any] | None
 _Count = int | str | None  # A string may be a size such as "2GiB", or ${VARIABLE}.
 _Number = float | str | None
 
 
-class Keywords(TypedDict, total=False):
+class ApiKeywords(TypedDict, total=False):
+    """The keywords of `@api` and `@task`."""
+
+    route: str | None
+    name: str | None
+    input_spec: type | None
+    output_spec: type | None
+    private: bool
+    batchable: bool
+    batch_dim: int | tuple[int, int]
+    max_batch_size: int | None
+    max_latency_ms: float | None
+    max_concurrent_batches: int | Literal["auto"] | None
+    max_sequences: int | None
+    split_requests: bool | None
+    isolate_failures: bool | None
+    retry_on_crash: bool | None
+    max_queue_size: int | None
+    max_batch_cost: int | None
+    buckets: Sequence[int] | Mapping[str, Any] | None
+    strategy: str | type | None
+    strategy_options: Mapping[str, Any] | None
+    length: Callable[[Any], int] | None
+    pad_value: float | None
+    pad_dim: int | None
+    trim_dim: int | Mapping[Any, int] | None
+    warmup: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
+
+
+class ServiceKeywords(TypedDict, total=False):
     """The keys of a service's configuration, and what a build reads."""
 
     image: Any

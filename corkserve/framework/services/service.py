@@ -12,7 +12,7 @@ from corkserve.framework.services.definition import ServiceDefinition
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from corkserve.framework.services.keywords import Keywords
+    from corkserve.framework.services.keywords import ServiceKeywords
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def service(
     threads: int | Literal["auto"] | None = None,
     resources: Mapping[str, Any] | None = None,
     traffic: Mapping[str, Any] | None = None,
-    **settings: Unpack[Keywords],
+    **settings: Unpack[ServiceKeywords],
 ) -> Callable[[type[T]], type[T]]: ...
 def service(cls: type[T] | None = None, /, **options: Any) -> Any:
     """Make a class servable. Its `__init__` runs in each worker, and never in the API server.
