@@ -68,7 +68,7 @@ def rollout() -> None:
 @click.option(
     "--no-retry",
     is_flag=True,
-    help="Do not send a request that the canary fails to the stable version. Its caller sees that.",
+    help="Run no request on both sides, not even one that would run again after a crash.",
 )
 @click.option(
     "--load-timeout",
@@ -78,6 +78,14 @@ def rollout() -> None:
     show_default=True,
     help="Roll back if the canary has not loaded in this many seconds.",
 )
+@click.option(
+    "--drain-timeout",
+    "drain_timeout_s",
+    type=Number(),
+    default=3600,
+    show_default=True,
+    help="Seconds for the streams and tasks of the workers that a promotion or a rollback drops.",
+)
 @_server_options
 def start(
     models: tuple[str, ...],
@@ -85,6 +93,7 @@ def start(
     max_error_rate: float,
     no_retry: bool,
     load_timeout_s: float,
+    drain_timeout_s: float,
     as_json: bool,
     **server: Any,
 ) -> None:
@@ -93,9 +102,8 @@ def start(
     Returns once they have loaded. Exits with 1 if they were rolled back.
     """
     body = {"models": models, "share": share, "max_error_rate": max_error_rate}
-    answer = _ask(
-        "start", body | {"retry": not no_retry, "load_timeout_s": load_timeout_s}, **server
-    )
+    timeouts_s = {"load_timeout_s": load_timeout_s, "drain_timeout_s": drain_timeout_s}
+    answer = _ask("start", {**body, "retry": not no_retry, **timeouts_s}, **server)
     assert answer.rollout is not None
     click.echo(answer.rollout.heading(), err=True)
     poll_s = _FIRST_POLL_S

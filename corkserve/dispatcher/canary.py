@@ -9,6 +9,7 @@ from dataclasses import dataclass
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _FEWEST_REQUESTS = 100  # Fewer count as this many, so that one early error is not a high rate.
 _WINDOW_REQUESTS = 1000
+_DEVIATIONS = 2  # With none, a third of good canaries go back where both sides fail 30%.
 
 
 class CanaryShare:
@@ -49,7 +50,10 @@ class ErrorBound:
             (self.stable, self.canary), self._next = self._next, (Tally(), Tally())
 
     @property
-    def is_passed(self) -> bool:
-        usual = self.canary.requests * self.stable.errors / max(self.stable.requests, 1)
-        allowed = self._max_error_rate * max(self.canary.requests, _FEWEST_REQUESTS)
-        return self.canary.errors > usual + allowed
+    def is_exceeded(self) -> bool:
+        """By more than chance explains, which is nothing if the stable side has no errors."""
+        count, stable_count = self.canary.requests, max(self.stable.requests, 1)
+        rate = self.stable.errors / stable_count
+        variance = count * rate * (1 - rate) * (1 + count / stable_count)
+        allowed = self._max_error_rate * max(count, _FEWEST_REQUESTS)
+        return self.canary.errors > count * rate + _DEVIATIONS * math.sqrt(variance) + allowed

@@ -16,7 +16,7 @@ class Scorer:
         if self.fault == "slow load":
             hold("loading")
 
-    @corkserve.api
+    @corkserve.api(retry_on_crash=True)
     async def ask(self, fault: str = "") -> str:
         """Has that fault if its version has faults."""
         if fault == "invalid" and self.fault:
@@ -27,15 +27,19 @@ class Scorer:
             return range(1)
         return self.version
 
-    @corkserve.api(retry_on_crash=False)
+    @corkserve.api
     async def charge(self) -> str:
         return await self.ask("raise")
 
-    @corkserve.api
+    @corkserve.api(retry_on_crash=True)
     def slow(self) -> str:
         if self.fault:
             hold("running")
         return self.version
+
+    @corkserve.api
+    def ship(self) -> str:
+        return self.slow()
 
     @corkserve.api
     def stream(self, count: int, is_held: bool = False):

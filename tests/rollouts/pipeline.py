@@ -29,7 +29,7 @@ class Front:
     model = corkserve.depends(Model)
     other = corkserve.depends(Other)
 
-    @corkserve.api
+    @corkserve.api(retry_on_crash=True)
     async def twice(self, rows: list[int]) -> list[tuple[int, str]]:
         """Each call is split among the model's workers, if it has enough rows."""
         return [*await self.model.to_async.run(rows), *await self.model.to_async.run(rows)]

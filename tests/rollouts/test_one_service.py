@@ -1,9 +1,11 @@
 """One server goes through many rollouts. Each test leaves none under way."""
 
+import os
 import signal
 from collections import Counter
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.support.rollouts import Operator, environment, save
@@ -90,7 +92,7 @@ def test_callers_are_spared_a_faulty_canary_which_is_rolled_back(server, operato
     start(operator, "m:faulty", "--share", "100")
     assert "is under way" in operator.run("start", "m:second", exit_code=1)
     assert [ask(server, "invalid") for _ in range(10)] == [400] * 10
-    assert server.post("/charge").status_code == 500  # It has said that it must not run twice.
+    assert server.post("/charge").status_code == 500  # Nothing says that it may run twice.
     assert [ask(server, "raise"), ask(server, "unsendable")] == ["first", "first"]
     canary = operator.status()["canary"]
     assert (canary["invalid"], canary["errors"], canary["retries"]) == (10, 3, 2)
@@ -142,6 +144,59 @@ def test_a_canary_that_hangs_while_it_loads(server, operator, gate):
     assert operator.workers() == {"Scorer:1"}
 
 
+@pytest.mark.full
+def test_a_method_that_is_not_retried_moves_only_if_it_has_not_started(server, operator, gate):
+    operator.start_later("m:stuck", share=1)
+    gate.next().release()
+    wait_until(lambda: ask(server) == "stuck")
+    running, held = server.post_later("/ship"), gate.next()
+    queued = server.post_later("/ship")
+    wait_until(lambda: server.metric("bentoml_service_request_in_progress", endpoint="/ship") == 2)
+    os.kill(held.pid, signal.SIGKILL)
+    loading = gate.next()
+    answers = running.result().status_code, queued.result().text
+    operator.run("rollback")
+    loading.release()
+    operator.wait_for_end()
+    assert answers == (500, "first")
+
+
+@pytest.mark.full
+def test_a_canary_gets_no_requests_while_one_that_cannot_move_is_overdue(server, operator, gate):
+    start(operator, "m:faulty", "--share", "100")
+    operator.run("share", "0")
+    assert server.post("/ship").text == "first"  # Now it is known how long that takes.
+    operator.run("share", "100")
+    reply, held = server.post_later("/ship"), gate.next()
+    wait_until(lambda: ask(server) == "first")
+    held.release()
+    assert reply.result().text == "faulty"
+    wait_until(lambda: ask(server) == "faulty")
+    operator.run("rollback")
+
+
+@pytest.mark.full
+def test_a_stream_on_the_side_that_stays_keeps_no_dropped_worker(server, operator, gate):
+    operator.run("start", "m", "--share", "0")
+    stream, held = server.post_later("/stream", {"count": 2, "is_held": True}), gate.next()
+    assert "A restart would load m:second" in operator.run("rollback")
+    operator.wait_for_end()
+    held.release()
+    assert stream.result().text.split() == ["first"] * 2
+
+
+@pytest.mark.full
+def test_an_endless_stream_keeps_a_dropped_worker_for_the_drain_timeout(server, operator, gate):
+    start(operator, "m:second", "--share", "100", "--drain-timeout", "0.1")
+    stream, held = server.post_later("/stream", {"count": 2, "is_held": True}), gate.next()
+    operator.run("rollback")
+    server.wait_for_log("outlasted --drain-timeout")
+    with pytest.raises(httpx.RemoteProtocolError):
+        stream.result()
+    held.release()
+    operator.wait_for_end()
+
+
 def test_a_promotion_lets_a_stream_end_on_its_version(server, operator, gate):
     stream = server.post_later("/stream", {"count": 100, "is_held": True})
     held = gate.next()
@@ -161,7 +216,7 @@ def test_a_promotion_lets_a_stream_end_on_its_version(server, operator, gate):
     # It is longer than a stream's window, so the canary must be granted more.
     assert server.post("/stream", {"count": 100}).text.split() == ["second"] * 100
 
-    operator.run("promote")
+    assert "restart" not in operator.run("promote")
     assert {ask(server) for _ in range(5)} == {"second"}
     held.release()
     assert stream.result().text.split() == ["first"] * 100

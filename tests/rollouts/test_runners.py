@@ -60,6 +60,6 @@ def test_a_runner_and_its_caller_move_together(tmp_path, monkeypatch):
         operator.run("start", "m", "--share", "100")
         shutil.rmtree(third.path)
         server.children()["m:1@3"].kill()
-        assert ask() == [second.tag.version] * 2
         operator.wait_for_end()
+        assert ask() == [second.tag.version] * 2
         assert "It failed to load" in operator.run("status")

@@ -14,6 +14,7 @@ from typing import Any
 from corkserve.exceptions import CorkserveException, Overloaded
 from corkserve.framework.application import Application
 from corkserve.framework.server.health import HealthChecker
+from corkserve.observability.logs import log
 from corkserve.observability.metrics import identity_labels
 from corkserve.observability.registry import MmapRegistry
 from corkserve.observability.rollouts import SIDES, SideMetrics
@@ -101,16 +102,17 @@ class Rollouts:
 
     async def _switch(self, data: bytes) -> Drain:
         revision: Revision = pickle.loads(data)
-        rollout, ended, dropped = revision.rollout, None, set[WorkerPool]()
+        rollout, dropped = revision.rollout, set[WorkerPool]()
         if rollout is not None and rollout.state == "serving" and self.canary is not None:
             self.canary.share = rollout.asked.share
         elif rollout is not None:
-            ended, dropped = self.canary, await self._use_stable(revision.sockets, rollout)
+            dropped = await self._use_stable(revision.sockets, rollout)
             if rollout.state == "serving":
                 await self._add_canary(rollout)
         self.last, self.started_by = rollout, revision.started_by
         self._has_revision.set()
-        return functools.partial(self._drain, ended, dropped)
+        timeout_s = rollout.asked.drain_timeout_s if rollout else 0
+        return functools.partial(self._drain, dropped, timeout_s)
 
     async def _use_stable(self, sockets: Sockets, rollout: Rollout) -> set[WorkerPool]:
         """Send all requests to these workers. Returns the pools that get no more."""
@@ -119,6 +121,8 @@ class Rollouts:
             pools = dict(self.canary.pools)
         else:
             pools = await self._pools_at(sockets)
+        if self.canary is not None:
+            self.canary.end(is_promoted=rollout.state == "promoted")
         self._deployment = dataclasses.replace(self._deployment, sockets=sockets)
         self._pools, self.canary = pools, None
         self._revise(self._application, self._deployment, pools)
@@ -158,19 +162,21 @@ class Rollouts:
         with contextlib.suppress(CorkserveException):  # Another API server has come first.
             await self.send(command)
 
-    async def _drain(self, canary: Canary | None, dropped: set[WorkerPool]) -> None:
-        """Requests get all the time that they need. A mounted app's WebSocket may never end."""
-        error = Overloaded("A rollout has replaced this request's worker.", reason="shutting_down")
-        late_s = time.monotonic() + self._deployment.settings.server.traffic.timeout_s
-        if canary is not None:
-            canary.end()
-        while (canary and canary.open_requests) or any(
-            pool.has_requests(with_internal=time.monotonic() < late_s) for pool in dropped
-        ):
+    async def _drain(self, dropped: set[WorkerPool], timeout_s: float) -> None:
+        """Neither a stream nor a task has a deadline, and a mounted app's WebSocket may not end."""
+        began_s = time.monotonic()
+        while True:
+            waited_s = time.monotonic() - began_s
+            is_late = waited_s > self._deployment.settings.server.traffic.timeout_s
+            if not any(pool.has_requests(with_internal=not is_late) for pool in dropped):
+                break
+            if is_late and not all(pool.can_serve for pool in dropped):  # They may never return.
+                break
+            if waited_s > timeout_s:
+                log.warning("Ending the requests that outlasted --drain-timeout, %g s.", timeout_s)
+                break
             await asyncio.sleep(_DRAIN_CHECK_S)
-            for pool in dropped:
-                if time.monotonic() > late_s and not pool.can_serve:
-                    pool.fail_all(error)  # One with no deadline would wait for a worker for ever.
+        error = Overloaded("A rollout has replaced this request's worker.", reason="shutting_down")
         for pool in dropped:
             pool.fail_all(error)
             await pool.close()

@@ -80,6 +80,10 @@ class MethodClient:
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
+    def is_waiting(self, request: ClientRequest) -> bool:
+        """For any worker to be ready."""
+        return request in self._waiting
+
     def capture(self, arguments: dict[str, Any]) -> CapturedArguments:
         """Copy arguments that the caller may change before `start`. Any thread may call this."""
         return CapturedArguments(

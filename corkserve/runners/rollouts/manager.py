@@ -179,6 +179,7 @@ class RolloutManager:
         text = f"{why.reason}\n{why.detail}".rstrip()
         tags = _tags(rollout.asked.versions)
         log.warning("Rollout %d: %s is rolled back. %s", rollout.number, tags, text)
+        log.warning("A restart loads the newest saved version, even one that was rolled back.")
         ended = dataclasses.replace(
             rollout, state="rolled back", reason=why.reason, detail=why.detail
         )

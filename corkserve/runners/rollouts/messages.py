@@ -23,6 +23,7 @@ class Start(NamedTuple):
     max_error_rate: float
     retries: bool  # What the canary fails is sent to the old version.
     load_timeout_s: float
+    drain_timeout_s: float  # For the workers that its end drops.
 
 
 class SetShare(NamedTuple):

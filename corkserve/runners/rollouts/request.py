@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import msgspec
 
 from corkserve.exceptions import CorkserveException
-from corkserve.runners.client.request import ClientRequest, Starter
+from corkserve.runners.client.method_client import MethodClient
+from corkserve.runners.client.request import ClientRequest
 from corkserve.runners.rpc.messages import Message, ResponseHead
 from corkserve.runners.rpc.payload import Buffer
 
@@ -21,11 +22,12 @@ from corkserve.runners.rpc.payload import Buffer
 class Sides(Protocol):
     """One method's two versions."""
 
-    stable: Starter
-    canary: Starter
-    may_retry: bool
+    stable: MethodClient
+    canary: MethodClient
     open_requests: set[RolloutRequest]
 
+    def may_retry(self) -> bool: ...
+    def may_move(self, request: ClientRequest) -> bool: ...
     def overdue_s(self, now_s: float, deadline_s: float) -> float: ...
     def count(self, is_canary: bool, status: int, duration_s: float) -> None: ...
     def count_retry(self) -> None: ...
@@ -45,7 +47,7 @@ class RolloutRequest:
         first = _Attempt(self, whole, whole.arrived_s)
         self._uncounted: _Attempt | None = first  # It runs on if the second answers before it.
         self._heard = [first]  # Those that may still answer the caller.
-        self._has_second_chance = is_canary and sides.may_retry
+        self._has_second_chance = is_canary
         self._is_passing_item = False
         self._unsendable: list[BaseException] = []
 
@@ -57,11 +59,17 @@ class RolloutRequest:
         self._sides.open_requests.add(self)
 
     def check(self, now_s: float, is_canary_down: bool) -> None:
+        if is_canary_down:
+            self._move()
         if is_canary_down or now_s > self._overdue_s:
-            self._send_to_stable()
+            self._retry()
         if now_s > self._whole.deadline_s and (first := self._left_behind()) is not None:
             first.cancel()
             self._count(first, 504)
+
+    def is_stuck(self, now_s: float) -> bool:
+        """It is overdue on the canary, and has not been sent to the stable side."""
+        return self._has_second_chance and now_s > self._overdue_s
 
     def abandon(self) -> None:
         """The rollout has ended, so an attempt that nobody hears has nothing more to show."""
@@ -114,23 +122,34 @@ class RolloutRequest:
         status = error.error_code if isinstance(error, CorkserveException) else 500
         if attempt in self._heard:
             if status >= 500:
-                self._send_to_stable()
+                self._retry()
             self._heard.remove(attempt)
             if status < 500 or not self._heard:
                 self._drop(self._hear_only())
                 self._whole.on_error(error)
         self._count(attempt, status)
 
+    def _retry(self) -> None:
+        if self._has_second_chance and self._heard and self._sides.may_retry():
+            self._send_to_stable()
+
+    def _move(self) -> None:
+        """Whatever its method, a request that has not started need not wait for a new worker."""
+        if self._has_second_chance and self._heard and self._sides.may_move(self._heard[0]):
+            self._send_to_stable()
+            if len(self._heard) > 1:
+                (first := self._heard.pop(0)).cancel()
+                self._count(first, None)
+
     def _send_to_stable(self) -> None:
-        if self._has_second_chance and self._heard:
-            self._has_second_chance = False
-            self._sides.count_retry()
-            # It arrives now, or the time that it lost would get it refused for max_latency_ms.
-            self._heard.append(second := _Attempt(self, self._whole, time.monotonic()))
-            try:
-                self._sides.stable.start(second, self._arguments, self._is_plain)
-            except Exception:  # Such as a lack of memory. The first attempt's end then stands.
-                self._heard.remove(second)
+        self._has_second_chance = False
+        self._sides.count_retry()
+        # It arrives now, or the time that it lost would get it refused for max_latency_ms.
+        self._heard.append(second := _Attempt(self, self._whole, time.monotonic()))
+        try:
+            self._sides.stable.start(second, self._arguments, self._is_plain)
+        except Exception:  # Such as a lack of memory. The first attempt's end then stands.
+            self._heard.remove(second)
 
     def _hear_only(self, *kept: _Attempt) -> list[_Attempt]:
         """Returns the others."""

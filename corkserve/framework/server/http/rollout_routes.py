@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -30,6 +32,7 @@ class _Start(msgspec.Struct, forbid_unknown_fields=True):
     max_error_rate: _Ratio = 0.05
     retry: bool = True
     load_timeout_s: Annotated[float, msgspec.Meta(gt=0)] = 600
+    drain_timeout_s: Annotated[float, msgspec.Meta(gt=0)] = 3600
 
 
 class _Share(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,8 +50,9 @@ async def answer(path: RequestPath, action: str, request: Request) -> dict[str, 
     if action == "start":
         asked = msgspec.json.decode(body, type=_Start, strict=False)
         versions = await asyncio.to_thread(_find_versions, asked.models)
+        timeouts_s = asked.load_timeout_s, asked.drain_timeout_s
         rollout = await rollouts.send(
-            Start(versions, asked.share, asked.max_error_rate, asked.retry, asked.load_timeout_s)
+            Start(versions, asked.share, asked.max_error_rate, asked.retry, *timeouts_s)
         )
     elif action == "share":
         share = msgspec.json.decode(body, type=_Share, strict=False).share
@@ -69,6 +73,9 @@ async def answer(path: RequestPath, action: str, request: Request) -> dict[str, 
         detail = f"The canary gets no requests while it is not ready. {why}"
     elif rollout.state == "serving" and path.application.mounts:
         detail = "Mounted apps and commands stay on the stable side until a promotion."
+    elif not rollout.is_under_way:
+        kept = rollout.asked.versions if rollout.state == "promoted" else rollout.old_versions
+        detail = "\n".join([detail, *await asyncio.to_thread(_changes_at_restart, kept)]).strip()
     folder = path.deployment.metrics_folder
     totals = await asyncio.to_thread(read_registries, folder, with_unnamed=True)
     return {"rollout": rollout.status(totals), "detail": detail}
@@ -81,6 +88,19 @@ def _find_versions(tags: list[str]) -> dict[str, str]:
         if versions.setdefault(folder.parent.name, folder.name) != folder.name:
             raise InvalidArgument(f"Name one version of {folder.parent.name}.")
     return versions
+
+
+def _changes_at_restart(served: Mapping[str, str]) -> list[str]:
+    """A sentence for each model whose newest version is not the one that is served."""
+    newest = {}
+    with contextlib.suppress(CorkserveException):  # It has been deleted.
+        newest = _find_versions([*served])
+    return [
+        f"A restart would load {name}:{version}, the newest, and not {name}:{served[name]}. To "
+        f"prevent that, run `corkserve models delete {name}:{version}`."
+        for name, version in newest.items()
+        if served.get(name, version) != version
+    ]
 
 
 def _under_way(rollouts: Rollouts) -> int:
