@@ -74,6 +74,11 @@ def test_docstrings_are_markdown():
     assert tags.count("br") == 2 and "<code>" in page.text and "first_name" in page.text
 
 
+def test_code_in_a_docstring_can_be_copied():
+    command = "curl host \\\n    -d x"
+    assert command in documented(f"Call it so:\n\n```sh\n{command}\n```").text
+
+
 def test_markdown_runs_nothing_and_loads_nothing():
     page = documented(
         """<script>alert(1)</script>
