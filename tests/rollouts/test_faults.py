@@ -85,6 +85,9 @@ def test_it_gets_requests_by_any_protocol_once_it_is_ready(server, folder):
     with contextlib.closing(grpc.connect(server)) as client:
         [output] = grpc.infer(client, "run", {"rows": numpy.array([1])}).values()
     assert output == [b"late"]
+    rows = {"name": "rows", "datatype": "INT64", "shape": [1], "data": [1]}
+    reply = server.post("/v2/models/run/infer", {"inputs": [rows]})
+    assert reply.json()["outputs"][0]["data"] == ["late"]
     operator.run("rollback")
 
 
