@@ -40,7 +40,7 @@ CREATE TABLE corkserve_tasks (
 );
 INSERT INTO "corkserve_tasks" VALUES(1,'aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa','Jobs.one','3ed5bbfea3ef3ed7d5ab4bb4eedaa8b9e87761895b942186d6b8a61e1b76e052','completed',12,1.79875574628401398657e+09,1.79875574630199813836e+09,1.17987557463110103611e+10,'68baf76fab756087',7.98755746301998138412e+08,0,0);
 INSERT INTO "corkserve_tasks" VALUES(2,'bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb','Jobs.one','3ed5bbfea3ef3ed7d5ab4bb4eedaa8b9e87761895b942186d6b8a61e1b76e052','in_progress',12,1.79875574628401398657e+09,1.79875574630199813836e+09,NULL,'68baf76fab756087',7.98755746301998138412e+08,0,0);
-INSERT INTO "corkserve_tasks" VALUES(3,'cccccccccccccccccccccccccccccccc','Jobs.one','3ed5bbfea3ef3ed7d5ab4bb4eedaa8b9e87761895b942186d6b8a61e1b76e052','pending',12,1.79875574628401398657e+09,NULL,NULL,NULL,0.0,0,0);
+INSERT INTO "corkserve_tasks" VALUES(3,'cccccccccccccccccccccccccccccccc','Jobs.one','3ed5bbfea3ef3ed7d5ab4bb4eedaa8b9e87761895b942186d6b8a61e1b76e052','pending',12,1.79875574628401398657e+09,NULL,NULL,NULL,1.79875574628401398657e+09,0,0);
 CREATE INDEX ix_corkserve_tasks_expires_s ON corkserve_tasks (expires_s);
-CREATE INDEX corkserve_tasks_in_order ON corkserve_tasks (method, status, crashes, number);
+CREATE INDEX corkserve_tasks_in_order ON corkserve_tasks (method, status, crashes, held_until_s, number);
 COMMIT;

@@ -52,6 +52,10 @@ class Jobs:
     def pieces(self, count: int):
         return StreamingResponse(iter([b"ab"] * count), media_type="text/csv")
 
+    @corkserve.task
+    def blank(self, size: int) -> str:
+        return " " * size
+
     @corkserve.api
     def live(self) -> str:
         return "here"

@@ -1,6 +1,5 @@
 """Tasks outlive their workers, their servers and their database."""
 
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -12,8 +11,8 @@ from tests.support.serving import ROOT, wait_until
 from tests.support.tasks import Tasks, kill_all, serve_jobs
 
 
-def test_tasks_survive_the_death_of_every_process(tmp_path, gate, url):
-    with serve_jobs(tmp_path, gate, url=url, lease_s=2) as server:
+def test_tasks_survive_the_death_of_every_process(tmp_path, gate):
+    with serve_jobs(tmp_path, gate, lease_s=2) as server:
         one = Tasks(server.http, "one")
         one.result(done := one.submit(row="done"))
         rows = ["hold a", "hold b", "c", "d"]
@@ -21,7 +20,7 @@ def test_tasks_survive_the_death_of_every_process(tmp_path, gate, url):
         gate.next(), gate.next()
         reply = server.post("/shout/submit", files={"file": ("a.txt", b"kept")})
         kill_all(server)
-    with serve_jobs(tmp_path, gate, url=url, lease_s=60) as server:
+    with serve_jobs(tmp_path, gate, lease_s=60) as server:
         one = Tasks(server.http, "one")
         assert sorted(gate.let_through(2)) == rows[:2]
         assert [one.result(each).text for each in (done, *ids)] == ["DONE", *map(str.upper, rows)]
@@ -71,9 +70,12 @@ def test_shutdown_finishes_what_it_can_and_hands_back_the_rest(tmp_path, gate):
         one = Tasks(server.http, "one")
         ids = [one.submit(row=f"hold {number}") for number in range(3)]
         calls = {call.value: call for call in (gate.next(), gate.next())}
+        api = server.children()["api:1"]
         server.send_signal(signal.SIGTERM)
         wait_until(lambda: server.get("/readyz").status_code == 503)
         calls["hold 0"].release()
+        wait_until(lambda: not api.is_running(), "the API server has ended")
+        calls["hold 1"].release()  # Or the supervisor would wait long for its worker.
         server.wait_for_exit()
     with serve_jobs(tmp_path, gate) as server:
         one = Tasks(server.http, "one")
@@ -102,12 +104,21 @@ def test_a_database_that_is_down_refuses_tasks_and_loses_none(tmp_path, gate, po
 
 
 @pytest.mark.full
-def test_two_projects_in_one_home_keep_their_tasks_apart(tmp_path, gate):
-    shutil.copy(ROOT / "tests/tasks/service.py", tmp_path)
-    with serve_jobs(tmp_path, gate) as first, serve_jobs(tmp_path, gate, folder=tmp_path) as second:
-        task_id = Tasks(first.http, "one").submit(row="a")
-        assert Tasks(second.http, "one").ask("status", task_id).status_code == 404
-        assert Tasks(first.http, "one").result(task_id).text == "A"
+def test_tasks_that_are_left_behind_are_named_and_not_run(tmp_path, gate):
+    """By a project that has moved, which is the same as another project, and by a new name."""
+    with serve_jobs(tmp_path, gate) as server:
+        one = Tasks(server.http, "one")
+        task_id = one.submit(row="hold")
+        gate.next()
+        kill_all(server)
+    source = (ROOT / "tests/tasks/service.py").read_text()
+    (tmp_path / "service.py").write_text(source)
+    with serve_jobs(tmp_path, gate, folder=tmp_path) as server:
+        assert Tasks(server.http, "one").ask("status", task_id).status_code == 404
+        url = server.wait_for_log(r"1 tasks of a service .*tasks.url to (\S+)").group(1)
+    (tmp_path / "service.py").write_text(source.replace("def one(", "def renamed("))
+    with serve_jobs(tmp_path, gate, folder=tmp_path, url=url) as server:
+        assert "1 tasks wait for Jobs.one, which is not a task any more" in server.log
 
 
 @pytest.mark.full
@@ -120,13 +131,17 @@ def test_a_full_disk_refuses_tasks_until_it_has_room(tmp_path, gate):
     )
     command = ["unshare", "--mount", "sh", "-c", script, disk, sys.executable, "-m", "corkserve"]
     with serve_jobs(tmp_path, gate, command=command, url=f"sqlite:///{disk}/t.sqlite") as server:
-        one, ids = Tasks(server.http, "one"), []
+        one, blank, ids = Tasks(server.http, "one"), Tasks(server.http, "blank"), []
+        too_large = blank.submit(size=3_000_000)
+        server.wait_for_log("disk is full")
+        assert one.result(one.submit(row="small")).text == "SMALL"
         while (reply := one.try_submit(row="a" * 100_000)).is_success:
             ids.append(reply.json()["task_id"])
         assert (reply.status_code, reply.json()["reason"]) == (503, "task_store_full")
         assert one.ask("status", ids[0]).is_success and server.post("/live").text == "here"
         Path(f"/proc/{server.process.pid}/root{disk}/other").unlink()
         assert {one.result(each).text for each in ids} == {"A" * 100_000}
+        assert len(blank.result(too_large).text) == 3_000_000
         assert one.result(one.submit(row="b")).text == "B"
 
 

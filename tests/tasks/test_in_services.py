@@ -1,16 +1,23 @@
 """A service's own code submits tasks. The servers are test apps, whose workers are threads."""
 
+import contextlib
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from queue import SimpleQueue
 
 import pydantic
 import pytest
 from starlette.testclient import TestClient
 
 import corkserve
-from corkserve.exceptions import ConfigurationError, StateException
+from corkserve.configuration.settings import TaskSettings
+from corkserve.exceptions import ConfigurationError, Overloaded, StateException
+from corkserve.framework.server.tokens import NO_TENANT
+from corkserve.framework.tasks.database import Database
+from corkserve.framework.tasks.records import Message, StoredRequest, owner_of
+from corkserve.framework.tasks.store import NewTask, Outcome, TaskStore
 from tests.support.serving import PATIENCE_S
 from tests.support.tasks import Tasks
 
@@ -111,6 +118,46 @@ def test_tasks_take_no_place_of_a_live_request():
         live = client.post("/job", json={"waits": False})
         may_end.set()
         assert live.json() is False and job.result(task_id).json() is True
+
+
+def test_a_task_that_is_always_refused_holds_up_no_other():
+    @corkserve.service(threads=1)
+    class Choosy:
+        @corkserve.task
+        def job(self, is_refused: bool) -> str:
+            if is_refused:
+                raise Overloaded("Not now.")
+            return "done"
+
+    with TestClient(Choosy.to_asgi()) as client:
+        job = Tasks(client, "job")
+        *_, last = (job.submit(is_refused=each) for each in (True, True, False))
+        assert job.result(last).text == "done"
+
+
+def test_a_task_that_one_more_crash_would_fail_runs_beside_no_other(tmp_path):
+    url, started, may_end = f"sqlite:///{tmp_path}/t.sqlite", SimpleQueue(), threading.Semaphore(0)
+
+    @corkserve.service(threads=2, tasks={"url": url})
+    class Shaken:
+        @corkserve.task
+        def job(self, row: str) -> None:
+            started.put(row)
+            may_end.acquire(timeout=PATIENCE_S)
+
+    owner, stored = owner_of(NO_TENANT), StoredRequest({}, NO_TENANT)
+    bodies = (b'{"row": "%s"}' % row for row in (b"suspect", b"a", b"b"))
+    new = [NewTask.of(owner, Message.of_request(stored, body)) for body in bodies]
+    with contextlib.closing(Database(url)) as database:
+        store = TaskStore(database, TaskSettings(None, 9, None, 600, 600), ["Shaken.job"])
+        store.add("Shaken.job", new)
+        store.settle([Outcome(store.claim("Shaken.job", 1, 1)[0].id, "pending", crashes=2)])
+    with TestClient(Shaken.to_asgi()) as client:
+        seen = []
+        for _ in new:
+            seen.append((started.get(timeout=PATIENCE_S), Tasks(client, "job").status(new[2].id)))
+            may_end.release()
+    assert seen == [("a", "pending"), ("suspect", "pending"), ("b", "in_progress")]
 
 
 def test_a_store_that_was_named_must_be_usable(tmp_path):

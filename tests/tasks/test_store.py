@@ -16,6 +16,7 @@ from corkserve.framework.server.tokens import Tenant
 from corkserve.framework.tasks.database import Database, StoreUnavailable, versions
 from corkserve.framework.tasks.records import Message, owner_of
 from corkserve.framework.tasks.store import NewTask, Outcome, TaskStore
+from tests.support.serving import wait_until
 
 METHOD = "Jobs.one"
 SETTINGS = TaskSettings(None, 1000, None, keep_s=600, lease_s=600)
@@ -70,6 +71,16 @@ def test_a_server_that_lost_its_lease_has_no_say(store):
     assert other.renew(["a"]) == {"a"} and other.settle([completed("a", b"kept")])
     assert other.settle([completed("a", b"again")]) == []
     assert late.response_of(METHOD, "me", "a").body == b"kept"
+
+
+def test_a_refused_task_goes_last_and_an_interrupted_one_keeps_its_place(store):
+    own = store(lease_s=-1)
+    add(own, "refused", "handed back", "abandoned", "waiting")
+    claim(own, 3)
+    own.settle([Outcome("refused", "pending", delay_s=0.002), Outcome("handed back", "pending")])
+    own.free_abandoned()
+    assert claim(own, 3) == ["handed back", "abandoned", "waiting"]
+    wait_until(lambda: claim(own) == ["refused"])
 
 
 def test_tasks_that_saw_a_crash_run_one_at_a_time(store):

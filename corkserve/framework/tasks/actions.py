@@ -34,6 +34,9 @@ class TaskActions:
     def submit(self, tasks: list[NewTask]) -> list[bool]:
         return self._store.add(self._method, tasks)
 
+    def submit_one(self, task: NewTask) -> dict[str, Any]:
+        return self.receipt(task, *self.submit([task]))
+
     def receipt(self, task: NewTask, had_room: bool) -> dict[str, Any]:
         if not had_room:
             raise Overloaded(
@@ -57,11 +60,10 @@ class TaskActions:
             raise InvalidArgument(f"The task {task_id} was canceled, so it has no result.")
         return _unless_expired(self._store.response_of(self._method, owner, task_id)).response()
 
-    def copy(self, owner: str, task_id: str) -> NewTask:
-        """What is submitted to retry it."""
+    def retry(self, owner: str, task_id: str) -> dict[str, Any]:
         self._find_ended(owner, task_id)
         request = _unless_expired(self._store.request_of(self._method, owner, task_id))
-        return NewTask.of(owner, request)
+        return self.submit_one(NewTask.of(owner, request))
 
     def cancel(self, owner: str, task_id: str) -> bool:
         """False if it was canceled before."""

@@ -14,7 +14,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from corkserve.exceptions import ConfigurationError, MissingDependencyException, Overloaded
 
 FORMAT_VERSION = 1
-LARGEST_BODY_BYTES = 900 * 1024 * 1024  # Both databases refuse a row of about 1 GB.
+# PostgreSQL would store more, but it sends a body as hexadecimal, and no value beyond 1 GiB.
+LARGEST_BODY_BYTES = 500 * 1024 * 1024
 
 _PATIENCE_S = 10  # For a lock or a connection.
 _CREATION_LOCK = 0x636F726B  # Any number that all servers agree on.
@@ -37,10 +38,11 @@ tasks = sql.Table(
     sql.Column("started_s", sql.Double),
     sql.Column("expires_s", sql.Double, index=True),  # Set once it has ended.
     sql.Column("holder", sql.Text),  # The API server that has its lease.
-    sql.Column("held_until_s", sql.Double, nullable=False, default=0),  # None may take it before.
+    # None may take it before then. For a pending task, this is also its place in the queue.
+    sql.Column("held_until_s", sql.Double, nullable=False),
     sql.Column("crashes", sql.Integer, nullable=False, default=0),
     sql.Column("lost_leases", sql.Integer, nullable=False, default=0),
-    sql.Index("corkserve_tasks_in_order", "method", "status", "crashes", "number"),
+    sql.Index("corkserve_tasks_in_order", "method", "status", "crashes", "held_until_s", "number"),
 )
 # Bodies have tables of their own, since a change of status rewrites the whole row.
 requests, responses = (
@@ -63,7 +65,7 @@ class StoreUnavailable(Overloaded):
         what = "is full" if is_full else "cannot be reached or written to"
         reason = "task_store_full" if is_full else "task_store_unavailable"
         super().__init__(f"The task store {what}. Try again later.", reason=reason)
-        self.cause = cause
+        self.cause, self.is_full = cause, is_full
 
 
 class Database:

@@ -20,6 +20,7 @@ from corkserve.framework.server.request_path import RequestPath
 from corkserve.framework.server.tracker import RequestTracker
 from corkserve.framework.tasks.database import Database, StoreUnavailable
 from corkserve.framework.tasks.queue import TaskQueue
+from corkserve.framework.tasks.run import TaskRun
 from corkserve.framework.tasks.store import PENDING, Outcome, TaskStore
 from corkserve.observability.logs import log
 
@@ -53,6 +54,7 @@ class Feeder:
         self._writer = ThreadPoolExecutor(1, "task-writer")
         self._readers = ThreadPoolExecutor(_READERS, "task-reader")
         self._outcomes: list[tuple[TaskQueue, Outcome]] = []  # Not yet stored.
+        self._set_aside: list[tuple[TaskQueue, Outcome]] = []  # The disk had no room for these.
         self._has_work = asyncio.Event()
         self._is_draining = self._is_closed = False
         self._logged_s = -math.inf
@@ -90,6 +92,7 @@ class Feeder:
                     self._on_end(queue, Outcome(task_id, PENDING))
             with contextlib.suppress(StoreUnavailable):  # Then their leases run out.
                 await self._settle()
+                await self._settle_set_aside()
             self._readers.shutdown()
             self._writer.shutdown()
             self.store.database.close()
@@ -102,6 +105,7 @@ class Feeder:
                 await self._settle()
                 if time.monotonic() >= tick_at_s:
                     tick_at_s = time.monotonic() + self._tick_s
+                    await self._settle_set_aside()
                     await self._keep_leases()
                 await self._claim()
             except Exception as error:
@@ -116,20 +120,40 @@ class Feeder:
                 await asyncio.wait_for(self._has_work.wait(), tick_at_s - time.monotonic())
 
     def _on_end(self, queue: TaskQueue, outcome: Outcome) -> None:
+        if self._is_draining:  # The shutdown has refused it, so it keeps its place.
+            outcome = outcome._replace(delay_s=0.0)
         self._outcomes.append((queue, outcome))
         self.wake()
 
     async def _settle(self) -> None:
-        if outcomes := [outcome for _, outcome in self._outcomes]:
-            queues = {outcome.id: queue for queue, outcome in self._outcomes}
-            for outcome in await self.write(self.store.settle, outcomes):
-                queue = queues[outcome.id]
-                queue.ended.get(outcome.status, queue.interrupted)[0] += 1
-            del self._outcomes[: len(outcomes)]  # More may have come meanwhile.
+        if ended := self._outcomes[:]:
+            if not await self._try_to_store(ended):
+                self._set_aside += ended
+            del self._outcomes[: len(ended)]  # More may have come meanwhile.
+
+    async def _settle_set_aside(self) -> None:
+        """The smallest first, so that a result that is too large for the disk holds up no other."""
+        self._set_aside.sort(key=lambda each: each[1].size_bytes, reverse=True)
+        while self._set_aside and await self._try_to_store(self._set_aside[-1:]):
+            self._set_aside.pop()
+
+    async def _try_to_store(self, ended: list[tuple[TaskQueue, Outcome]]) -> bool:
+        """False if the disk has no room."""
+        try:
+            counted = await self.write(self.store.settle, [outcome for _, outcome in ended])
+        except StoreUnavailable as error:
+            if error.is_full:
+                return False
+            raise
+        queues = {outcome.id: queue for queue, outcome in ended}
+        for outcome in counted:
+            queue = queues[outcome.id]
+            queue.ended.get(outcome.status, queue.interrupted)[0] += 1
+        return True
 
     async def _keep_leases(self) -> None:
         running = {task_id: queue for queue in self.queues.values() for task_id in queue.runs}
-        if task_ids := [*running, *(outcome.id for _, outcome in self._outcomes)]:
+        if task_ids := [*running, *(each.id for _, each in self._outcomes + self._set_aside)]:
             for task_id in running.keys() - await self.write(self.store.renew, task_ids):
                 running[task_id].cancel(task_id)  # It was canceled, or another server has it.
         if count := await self.write(self.store.free_abandoned):
@@ -140,11 +164,19 @@ class Feeder:
                 gauge[0] = await self.read(self.store.count, queue.name, status)
 
     async def _claim(self) -> None:
+        set_aside_bytes = sum(outcome.size_bytes for _, outcome in self._set_aside)
         for queue in self.queues.values():
-            room, free_bytes = queue.room(), self._tracker.free_bytes
-            if room > 0 and free_bytes > 0 and not self._is_draining:
+            room, free_bytes = queue.room(), self._tracker.free_bytes - set_aside_bytes
+            if room > 0 and free_bytes > 0 and not (self._is_draining or self._last_chance()):
                 for task in await self.write(self.store.claim, queue.name, room, free_bytes):
                     queue.start(task)
+        is_alone = sum(len(queue.runs) for queue in self.queues.values()) == 1
+        if is_alone and (run := self._last_chance()) and not (run.has_started or self._is_draining):
+            run.start()
+
+    def _last_chance(self) -> TaskRun | None:
+        """It runs beside no other task, or it could fail for what the others do to its worker."""
+        return next(filter(None, (queue.last_chance for queue in self.queues.values())), None)
 
     async def _call(
         self, threads: ThreadPoolExecutor, call: Callable[..., T], *arguments: Any

@@ -54,13 +54,13 @@ class WorkerTasks:
         return TaskCalls(self._submit, lambda id: Task(id, self._ask))
 
     def _submit(self, /, *args: Any, **kwargs: Any) -> Task:
-        return Task(self._add(self._new_task(args, kwargs))["task_id"], self._ask)
+        return Task(self._add(self._new_task(args, kwargs)), self._ask)
 
     def _submit_async(self, /, *args: Any, **kwargs: Any) -> Any:
         task = self._new_task(args, kwargs)  # Now, since the caller may reuse its buffers.
 
         async def add() -> AsyncTask:
-            return AsyncTask((await asyncio.to_thread(self._add, task))["task_id"], self._ask_async)
+            return AsyncTask(await asyncio.to_thread(self._add, task), self._ask_async)
 
         return add()
 
@@ -72,13 +72,12 @@ class WorkerTasks:
         stored = StoredRequest.of(headers, tenant, None)
         return NewTask.of(owner_of(tenant), Message.of_request(stored, body))
 
-    def _add(self, task: NewTask) -> dict[str, Any]:
-        return self._actions.receipt(task, *self._actions.submit([task]))
+    def _add(self, task: NewTask) -> str:
+        self._actions.submit_one(task)
+        return task.id
 
     def _ask(self, action: str, task_id: str) -> Any:
         actions, owner = self._actions, owner_of(_tenant())
-        if action == "retry":
-            return self._add(actions.copy(owner, task_id))
         if action != "get":
             ask: Callable[[str, str], Any] = getattr(actions, action)
             return ask(owner, task_id)

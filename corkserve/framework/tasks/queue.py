@@ -10,7 +10,7 @@ from dataclasses import replace
 from corkserve.framework.application import Route
 from corkserve.framework.server.request_path import RequestPath
 from corkserve.framework.server.tracker import RequestTracker
-from corkserve.framework.tasks.run import TaskRun
+from corkserve.framework.tasks.run import MOST_CRASHES, TaskRun
 from corkserve.framework.tasks.store import CANCELED, COMPLETED, FAILED, UNENDED, Claimed, Outcome
 from corkserve.observability.metrics import identity_labels
 from corkserve.runners.deployment import is_merged, takes_slot
@@ -39,6 +39,7 @@ class TaskQueue:
         self.endpoint = replace(endpoint, tracker=tracker)
         self.name = endpoint.name
         self.runs: dict[str, TaskRun] = {}
+        self._last_chance_id = ""
         self._paused_until_s = 0.0
 
         labels = identity_labels(path.deployment.service_name, runner.name)
@@ -72,6 +73,11 @@ class TaskQueue:
             for status in UNENDED
         }
 
+    @property
+    def last_chance(self) -> TaskRun | None:
+        """The run of a task that one more crash would fail. `start` leaves it to the feeder."""
+        return self.runs.get(self._last_chance_id)
+
     def room(self) -> int:
         """How many more it should take: enough to keep the workers busy, and leave others some."""
         deployment, pool = self._path.deployment, self._path.pools[self._runner.name]
@@ -94,7 +100,10 @@ class TaskQueue:
     def start(self, task: Claimed) -> None:
         if task.id not in self.runs:  # It is, if this server lost its lease and claimed it again.
             run = self.runs[task.id] = TaskRun(self.endpoint, task, self._end)
-            run.start()
+            if task.crashes == MOST_CRASHES - 1:
+                self._last_chance_id = task.id
+            else:
+                run.start()
 
     def cancel(self, task_id: str) -> None:
         if (run := self.runs.pop(task_id, None)) is not None:

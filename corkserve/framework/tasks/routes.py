@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -62,7 +63,8 @@ class TaskRoutes:
         task = NewTask.of(owner_of(tenant), Message.of_request(stored, bytes(body)))
         if self._refuses_invalid:  # While its caller waits.
             endpoint.codec.decode(body, headers)
-        return await self._add(task)
+        had_room = await self._commits.add(task, len(task.request.body))
+        return self._acknowledge(self._actions.receipt(task, had_room))
 
     def by_id(
         self, route: Callable[[str, str], Awaitable[Response]]
@@ -87,7 +89,8 @@ class TaskRoutes:
         return _as_starlette(await self._feeder.read(self._actions.response, owner, task_id))
 
     async def retry(self, owner: str, task_id: str) -> Response:
-        return await self._add(await self._feeder.read(self._actions.copy, owner, task_id))
+        # No limit counts the body that it copies, so the writer reads it, and holds one at a time.
+        return self._acknowledge(await self._feeder.write(self._actions.retry, owner, task_id))
 
     async def cancel(self, owner: str, task_id: str) -> Response:
         if await self._feeder.write(self._actions.cancel, owner, task_id):
@@ -96,8 +99,7 @@ class TaskRoutes:
             self._feeder.wake()
         return await self.status(owner, task_id)
 
-    async def _add(self, task: NewTask) -> Response:
-        receipt = self._actions.receipt(task, await self._commits.add(task, len(task.request.body)))
+    def _acknowledge(self, receipt: dict[str, Any]) -> Response:
         self._queue.submitted[0] += 1
         self._feeder.wake()
         return JSONResponse(receipt)

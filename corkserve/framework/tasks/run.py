@@ -43,6 +43,7 @@ class TaskRun:
     def __init__(
         self, endpoint: Endpoint, task: Claimed, on_end: Callable[[Outcome], None]
     ) -> None:
+        self.has_started = False
         self._endpoint = endpoint
         self._task = task
         self._on_end = on_end
@@ -51,6 +52,7 @@ class TaskRun:
         self._body = bytearray()
 
     def start(self) -> None:
+        self.has_started = True
         endpoint, (task_id, crashes, message) = self._endpoint, self._task
         if crashes >= MOST_CRASHES:
             self._fail(

@@ -70,13 +70,17 @@ class Claimed(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How a run ended. With `PENDING`, the task is to run again after `delay_s`."""
+    """How a run ended. With `PENDING` it runs again: in its old place, or last after `delay_s`."""
 
     id: str
     status: str
     response: Message | None = None
     crashes: int = 0
     delay_s: float = 0.0
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.response.body) if self.response else 0
 
 
 class TaskStore:
@@ -95,8 +99,9 @@ class TaskStore:
         with self.database.writing() as connection:
             room = self._settings.max_pending - _count(connection, method, PENDING)
             if kept := new[: max(0, room)]:
+                times = {"created_s": self._now_s, "held_until_s": self._now_s}
                 connection.execute(
-                    tasks.insert().values(method=method, status=PENDING, created_s=self._now_s),
+                    tasks.insert().values(method=method, status=PENDING, **times),
                     [
                         {"id": t.id, "owner": t.owner, "size_bytes": len(t.request.body)}
                         for t in kept
@@ -128,12 +133,12 @@ class TaskStore:
             )
 
     def claim(self, method: str, most: int, most_bytes: float) -> list[Claimed]:
-        """Take the oldest pending tasks. The last of them may go beyond `most_bytes`."""
+        """Take the tasks that have waited longest. The last may go beyond `most_bytes`."""
         waiting = (
             sql.select(_task.id, _task.crashes, _task.size_bytes)
             .where(_task.method == method, _task.status == PENDING)
             .where(_task.held_until_s <= self._now_s)
-            .order_by(_task.crashes, _task.number)
+            .order_by(_task.crashes, _task.held_until_s, _task.number)
             .with_for_update(skip_locked=True)
         )
         with self.database.writing() as connection:
@@ -180,12 +185,14 @@ class TaskStore:
                 connection.execute(responses.insert(), ended)
             for each in counted:
                 if each.status == PENDING:
+                    # In its old place, a task that is always refused would hold up all the rest.
+                    place_s = self._now_s + each.delay_s if each.delay_s else _task.created_s
                     connection.execute(
                         tasks.update()
                         .where(_task.id == each.id)
                         .values(
                             status=PENDING,
-                            held_until_s=self._now_s + each.delay_s,
+                            held_until_s=place_s,
                             crashes=_task.crashes + each.crashes,
                         )
                     )
@@ -203,9 +210,14 @@ class TaskStore:
         """Make the tasks whose leases have run out pending again. Returns how many there were."""
         is_suspect = sql.case((_task.lost_leases >= _BLAMELESS_LOST_LEASES, 1), else_=0)
         update = tasks.update().where(self._is_running, _task.held_until_s < self._now_s)
-        counts = {"lost_leases": _task.lost_leases + 1, "crashes": _task.crashes + is_suspect}
+        update = update.values(
+            status=PENDING,
+            held_until_s=_task.created_s,
+            lost_leases=_task.lost_leases + 1,
+            crashes=_task.crashes + is_suspect,
+        )
         with self.database.writing() as connection:
-            return connection.execute(update.values(status=PENDING, **counts)).rowcount
+            return connection.execute(update).rowcount
 
     def expire(self) -> None:
         expired = sql.select(_task.number).where(_task.expires_s < self._now_s).limit(_MOST_EXPIRED)
@@ -225,6 +237,13 @@ class TaskStore:
         with self.database.reading() as connection:
             row = connection.execute(query).first()
         return None if row is None else Message(*row)
+
+
+def count_unended(database: Database) -> dict[str, int]:
+    """By method, whichever service it belongs to."""
+    query = sql.select(_task.method, sql.func.count()).where(_task.expires_s.is_(None))
+    with database.reading() as connection:
+        return {row[0]: row[1] for row in connection.execute(query.group_by(_task.method))}
 
 
 def _count(connection: sql.Connection, method: str, status: str) -> int:
