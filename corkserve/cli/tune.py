@@ -121,7 +121,8 @@ def tune(
     comments = [f"Written by `corkserve tune` for {tuned.name}.", summary]
     _save(output, config_file.render(tuned, result.best.choice, comments), force)
     place = "" if working_dir == Path.cwd().resolve() else f" --working-dir {_quoted(working_dir)}"
-    variables = {"BENTOML_CONFIG": output, **as_variable(given_arguments())}
+    # This spelling beats the other, and so any file that the shell or a bundle names.
+    variables = {"CORKSERVE_CONFIG": output, **as_variable(given_arguments())}
     prefix = " ".join(f"{name}={_quoted(value)}" for name, value in variables.items())
     command = f"{prefix} corkserve serve {_quoted(target)}{place}"
     click.echo(f"Wrote {output}. To use it:\n  {command}", err=as_json)
