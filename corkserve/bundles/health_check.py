@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import ssl
 import sys
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
 
 from corkserve.configuration.environment import variable
 
@@ -22,6 +24,14 @@ def is_ready(port: int) -> bool:
     return False
 
 
+def served_port(command: list[str], default: str) -> int:
+    """As for the server, the flag in the container's `command` beats the variable."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-p", "--port", nargs="?")
+    given = parser.parse_known_args(command)[0].port, variable("PORT"), default
+    return next(int(each) for each in given if each and each.strip().isdigit())
+
+
 if __name__ == "__main__":
-    written = (variable("PORT") or "").strip()
-    sys.exit(not is_ready(int(written if written.isdigit() else sys.argv[1])))
+    words = Path("/proc/1/cmdline").read_text(errors="replace").split("\0")
+    sys.exit(not is_ready(served_port(words, sys.argv[1])))

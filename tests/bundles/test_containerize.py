@@ -10,7 +10,7 @@ import pytest
 
 from corkserve import bentos
 from corkserve.bundles.dockerfile import dockerfile
-from corkserve.bundles.health_check import is_ready
+from corkserve.bundles.health_check import is_ready, served_port
 from corkserve.bundles.manifest import Variable
 from tests.bundles.projects import FORMAT_1, error_of, invoke
 
@@ -91,3 +91,19 @@ def test_the_health_check_follows_readyz(status):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.handle_request).start()
         assert is_ready(server.server_port) == (status == 200)
+
+
+@pytest.mark.parametrize(
+    ("flags", "written", "port"),
+    [
+        ("--grpc-port 1", "", 3000),
+        ("--production", " 2 ", 2),
+        ("", "tcp://10.0.0.1:80", 3000),
+        ("--port 3", "2", 3),
+        ("--port=3", "", 3),
+        ("-p3", "", 3),
+    ],
+)
+def test_the_health_check_asks_the_port_that_is_served(flags, written, port):
+    os.environ["CORKSERVE_PORT"] = written
+    assert served_port(["python3", "corkserve", "serve", *flags.split(), ""], "3000") == port
