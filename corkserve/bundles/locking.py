@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from corkserve.exceptions import ConfigurationError
 
 _INSTALLED = re.compile(r"(.+)-(\d[^-+]*)(\+.*)?\.dist-info")
+_PIN = re.compile(r"[\w.-]+==\S+")
 # By each name of a processor: the engines' name of the platform, and uv's. glibc is Debian 12's.
 _AMD64 = "linux/amd64", "x86_64-manylinux_2_36"
 _ARM64 = "linux/arm64", "aarch64-manylinux_2_36"
@@ -47,7 +48,23 @@ def lock(
     folder: Path, lines: list[str], constraints: list[str], python_version: str, for_uv: str
 ) -> list[str]:
     """Prefers the versions that are installed here, with which the service has been tried."""
-    preferred = (f"{name}=={version}" for name, version in installed_versions().items())
+    preferred = [f"{name}=={version}" for name, version in installed_versions().items()]
+    locked = _compile(folder, lines, constraints, preferred, python_version, for_uv)
+    if not any(line.startswith("-") for line in lines):
+        return locked
+    # With another index, pip takes its 2.6+cpu for 2.6. A preference for 2.6 stops uv from that.
+    pins = [line for line in locked if _PIN.fullmatch(line)]
+    return _compile(folder, lines, [*constraints, *pins], [], python_version, for_uv)
+
+
+def _compile(
+    folder: Path,
+    lines: list[str],
+    constraints: list[str],
+    preferred: list[str],
+    python_version: str,
+    for_uv: str,
+) -> list[str]:
     files = {"wanted.txt": lines, "constraints.txt": constraints, "locked.txt": preferred}
     for name, each in files.items():
         (folder / name).write_text("\n".join(each), "utf-8")
@@ -67,7 +84,9 @@ def lock(
 
 
 def export_uv_lock(path: Path) -> str:
-    flags = ("--frozen", "--no-dev", "--no-hashes", "--no-emit-project", "--no-header")
+    flags = ["--frozen", "--no-default-groups", "--no-hashes", "--no-emit-project", "--no-header"]
+    # The versions that only these need may be ones that corkserve cannot run with.
+    flags += ["--prune=bentoml", "--prune=inferless"]
     return _uv(["export", *flags], path.parent, "run `uv lock`")
 
 
