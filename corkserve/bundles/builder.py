@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from corkserve.adapters.names import checked_name
 from corkserve.adapters.store import folders
 from corkserve.adapters.store.tags import Tag, new_version
-from corkserve.bundles import checksums, layout, locking, store
+from corkserve.bundles import checksums, credentials, layout, locking, store
 from corkserve.bundles.cache import Cache
 from corkserve.bundles.environment import Environment, write_environment
 from corkserve.bundles.manifest import Manifest, render_manifest
@@ -85,6 +85,8 @@ class _Build:
         )
         inner = self._project.folder.name if needs.is_named_after_folder else ""
         env.steps.early_files = [self._early_file(each, inner) for each in env.steps.early_files]
+        # A name that is listed alone does not take away a value.
+        envs = sorted((*self._settings.envs, *needs.envs), key=lambda each: bool(each.value))
         manifest = Manifest(
             name=checked_name(self._settings.name or needs.name, "a bundle's name"),
             version="",
@@ -96,16 +98,18 @@ class _Build:
             port=needs.port,
             description=self._settings.description or needs.description,
             labels=needs.labels | self._settings.labels,
-            envs=list({each.name: each for each in (*self._settings.envs, *needs.envs)}.values()),
+            envs=list({each.name: each for each in envs}.values()),
             args=self._settings.args,
             models=models,
             image=env.steps,
         )
         manifest.digest = self._digest(manifest)
-        notices = [*self._notices(needs, env), *models.unpinned]
+        notices = [*self._notices(needs, env), *_secret_values(manifest, needs), *models.unpinned]
         if same := store.same_bundle(Tag(manifest.name, version), manifest.digest):
             return Built(same, False, notices)
         self._copy_files(self._staged / layout.SOURCE / inner)
+        if self._source.has_changed():  # The digest may not be of what was copied.
+            manifest.digest = checksums.digest_of(new_version())
         manifest.version = version or new_version()
         manifest.creation_time = datetime.now(timezone.utc)
         (self._staged / layout.MANIFEST).write_text(render_manifest(manifest), "utf-8")
@@ -187,6 +191,8 @@ class _Build:
         yield from dict.fromkeys(env.notices)
         if unused := ", ".join(dict.fromkeys([*self._project.unused, *needs.unused, *env.unused])):
             yield f"These build settings have no effect: {unused}."
+        if links := [f"{name} to {place}" for name, place in self._source.links_out.items()]:
+            yield f"These link out of the project, and their files are copied: {', '.join(links)}."
         yield from _left_out(self._source, needs)
         used = dict(needs.packages)
         for tag, model in self._pins.found.items():
@@ -195,6 +201,21 @@ class _Build:
         for module, suppliers in used.items() if env.package_names else ():
             if set(map(canonicalize_name, suppliers)).isdisjoint(env.package_names):
                 yield f"No requirement supplies {module}. If it is needed, add {suppliers[0]}."
+
+
+def _secret_values(manifest: Manifest, needs: Needs) -> Iterator[str]:
+    values = {each.name: each.value for each in manifest.envs}
+    if left_out := [name for name in dict.fromkeys(needs.secrets) if not values[name]]:
+        yield (
+            f"These values of `envs` look like secrets, and are left out: {', '.join(left_out)}. "
+            "Set them where the bundle is served."
+        )
+    kept = (*values.items(), *manifest.image.variables.items(), *manifest.args.items())
+    if names := [name for name, value in kept if credentials.is_secret(name, value)]:
+        yield (
+            f"These look like secrets, and are in the bundle and its image: {', '.join(names)}. "
+            "List a secret's name alone in `envs`, and set it where the bundle is served."
+        )
 
 
 def _left_out(source: Source, needs: Needs) -> Iterator[str]:

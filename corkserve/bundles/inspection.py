@@ -17,6 +17,7 @@ import msgspec
 
 from corkserve.adapters.store import catalog
 from corkserve.adapters.store.references import BentoModel, HuggingFaceModel
+from corkserve.bundles import credentials
 from corkserve.bundles.manifest import HubModel, Variable
 from corkserve.bundles.needs import ModelNeeds, Needs
 from corkserve.bundles.scanning import Uses, scan
@@ -90,6 +91,12 @@ def _needs_of(application: Application, target: Target, asked: list[str]) -> Nee
     is_at_top = location.folder == target.working_dir
     in_module = f"{location.module}:{location.attribute}".rstrip(":")
     name = os.path.basename(checkpoint.rstrip("/")) if checkpoint else application.shown_name
+    envs = [variable for each in definitions for variable in _variables(each)]
+    # The code has read these from this machine, and will read them again where it is served.
+    read = (each for each in envs if each.value == os.environ.get(each.name))
+    secrets = [each for each in read if credentials.is_secret(each.name, each.value)]
+    for each in secrets:
+        each.value = ""
     return Needs(
         name=_bundle_name(name, is_class=not location.is_adapter),
         target=in_module if is_at_top and not location.is_adapter else target.name,
@@ -98,7 +105,8 @@ def _needs_of(application: Application, target: Target, asked: list[str]) -> Nee
         description=application.description or "",
         image=_image_of(entry),
         labels={str(k): str(v) for k, v in (getattr(entry, "labels", None) or {}).items()},
-        envs=[variable for each in definitions for variable in _variables(each)],
+        envs=envs,
+        secrets=[each.name for each in secrets],
         extras=[*_extras(classes, location), *["grpc"] * (server.grpc_port is not None)],
         models=models,
         packages=_packages(uses.modules),

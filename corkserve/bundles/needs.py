@@ -38,6 +38,7 @@ class Needs(msgspec.Struct, kw_only=True):
     image: Image | None
     labels: dict[str, str]
     envs: list[Variable]
+    secrets: list[str]  # Those of `envs` whose value is left out.
     extras: list[str]  # Of corkserve.
     models: ModelNeeds
     packages: dict[str, list[str]]  # The installed packages that can supply an import, by it.

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from corkserve.bundles import layout, locking
+from corkserve.bundles import credentials, layout, locking
 from corkserve.bundles.settings import existing, read_text
 from corkserve.configuration.build_file import PYPROJECT, read_build_file
 from corkserve.exceptions import ConfigurationError
@@ -25,9 +25,8 @@ _HASH = re.compile(r"\s+--hash[= ]\S+")
 _INDEX_AFTER = re.compile(r"\s(?=--(?:extra-index-url|index-url|find-links)\b|-f\s)")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[= ]*(.*)")
 _URL = re.compile(r"[\w+]+://")
-_URL_NAME = re.compile(r"(?:egg=|/)([\w-]+?)(?:\.git)?(?:@[^/#]*)?(?:\[.*\])?$")
+_EGG = re.compile(r"[#&]egg=([\w.-]+)")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
-_PASSWORD = re.compile(r"://[^/@:\s]*:(?!\$\{)[^/@\s]+@")
 
 
 class Requirements:
@@ -47,11 +46,6 @@ class Requirements:
     def add(self, text: str, folder: Path | None = None) -> None:
         """`folder` is that of the file that `text` is from."""
         for line in self._lines(text):
-            if _PASSWORD.search(line):
-                self.notices.append(
-                    "A URL in the requirements holds a password, and so will the bundle and its "
-                    "image. Write ${NAME} in its place, and list NAME in envs for the build stage."
-                )
             if option := _OPTION.fullmatch(line):
                 self._add_option(option[1], option[2], folder or self._project)
             else:
@@ -76,6 +70,12 @@ class Requirements:
             line, hashes = _HASH.subn("", _COMMENT.sub("", written))
             if hashes:
                 self.notices.append("--hash in the requirements has no effect. Versions are kept.")
+            if credentials.has_password(line):
+                self.notices.append(
+                    "A URL in the requirements holds a password or a token, and so will the bundle "
+                    "and its image. Write ${NAME} in its place, and list NAME in envs for the "
+                    "build stage."
+                )
             yield from filter(None, map(str.strip, _INDEX_AFTER.split(line)))
 
     def _add_option(self, option: str, value: str, folder: Path) -> None:
@@ -88,7 +88,7 @@ class Requirements:
             self._add_package(path)
         elif option in ("-f", "--find-links") and not _URL.match(value):
             for file in sorted((self._project / path).glob("*")):
-                if file.name.endswith(_ARCHIVES) and not _is_replaced(file.name.partition("-")[0]):
+                if file.name.endswith(_ARCHIVES) and not _is_replaced(file.name):
                     self.files[f"{layout.WHEELS}/{file.name}"] = file
             self.options.append(f"--find-links {layout.WHEELS}")
         elif option != "--require-hashes":
@@ -97,8 +97,7 @@ class Requirements:
     def _add_package(self, line: str) -> None:
         self.is_empty = False
         if _URL.match(line) and not line.startswith("file:"):
-            named = _URL_NAME.search(line)
-            if not (named and _is_replaced(named[1])):
+            if not _is_replaced(_name_in_url(line)):
                 self.packages.append(line)
             return
         try:
@@ -107,7 +106,7 @@ class Requirements:
             requirement = None
         if requirement is None or (line.endswith(_ARCHIVES) and not requirement.url):
             self._add_path(line)
-        elif _is_replaced(requirement.name):
+        elif canonicalize_name(requirement.name) in _REPLACED:
             self.extras |= {_EXTRAS.get(extra, extra) for extra in requirement.extras}
             self.packages += _FRAME_PACKAGES if requirement.extras & {"io", "io-pandas"} else ()
         elif (requirement.url or "").startswith("file:"):
@@ -120,16 +119,26 @@ class Requirements:
         if path.resolve() == self._project:  # Its modules are in the bundle's source.
             if (path / PYPROJECT).is_file():
                 self.add_file(path / PYPROJECT)
+        elif _is_replaced(path.name):
+            return
         elif not written.endswith(_ARCHIVES):
             raise ConfigurationError(
                 f"The requirement {written!r} is not a package, a URL or a wheel, so write it like "
                 "`numpy>=2`, or build a folder into a wheel and list that."
             )
-        elif not _is_replaced(path.name.partition("-")[0]):
+        else:
             name = f"{layout.WHEELS}/{path.name}"
             self.files[name] = existing(path, "the requirements that name it")
             self.packages.append(f"./{name}")
 
 
+def _name_in_url(url: str) -> str:
+    if egg := _EGG.search(url):
+        return egg[1]
+    path = re.split(r"[@#?\s]", url.partition("://")[2].partition("/")[2])[0]
+    return Path(path).name.removesuffix(".git")
+
+
 def _is_replaced(name: str) -> bool:
-    return canonicalize_name(name) in _REPLACED
+    """`name` is that of a package, of its folder or of its archive."""
+    return canonicalize_name(re.split(r"-\d|\[", name)[0]) in _REPLACED

@@ -128,7 +128,7 @@ def import_bundle(path: str | os.PathLike[str]) -> Bundle:
             )
         manifest = read_manifest(unpacked)
         files = checksums.verified_files(unpacked, str(archive), "export it again")
-        if MANIFEST not in files or manifest.version == "latest":
+        if MANIFEST not in files or manifest.tag.version == "latest":
             raise UnreadableBundle(f"{archive} has changed since the build, so export it again.")
         if same := same_bundle(manifest.tag, manifest.digest):
             return same
@@ -153,6 +153,8 @@ def publish(staged: Path, manifest: Manifest) -> Bundle:
     try:
         return Bundle(str(folders.publish(staged, root(), manifest.tag)), manifest)
     except CorkserveException:  # Another process was first.
+        if same := same_bundle(manifest.tag, manifest.digest):
+            return same
         raise _already_built(manifest.tag) from None
 
 

@@ -134,6 +134,68 @@ def test_a_build_is_new_only_if_something_has_changed(project, tmp_path):
     assert Path(bentos.build(build_ctx=project).path, "src/data.txt").read_text() == "DATA"
 
 
+def test_a_file_that_is_edited_during_a_build_is_not_taken_for_its_old_self(project, monkeypatch):
+    def edit_and_copy(*arguments):
+        write(project, {"data.txt": "draft"})
+        copy(*arguments)
+
+    copy = builder._Build._copy_files
+    with monkeypatch.context() as patch:
+        patch.setattr(builder._Build, "_copy_files", edit_and_copy)
+        bentos.build(build_ctx=project)
+    write(project, {"data.txt": "data"})
+    assert Path(bentos.build(build_ctx=project).path, "src/data.txt").read_text() == "data"
+
+
+def test_two_builds_of_one_version_at_once_agree(project, monkeypatch):
+    def let_another_finish(folder):
+        monkeypatch.undo()
+        others.append(bentos.build(build_ctx=project, version="1"))
+        checksums.write_checksums(folder)
+
+    others = []
+    monkeypatch.setattr(checksums, "write_checksums", let_another_finish)
+    assert [bentos.build(build_ctx=project, version="1")] == others == bentos.list()
+
+
+def test_a_secret_that_the_import_reads_is_stored_nowhere(tmp_path, home):
+    source = """
+        import os
+        import corkserve
+
+        os.environ["DB_URL"] = open(".env").read()  # As load_dotenv() does.
+        read = [{"name": name, "value": os.getenv(name)} for name in ("HF_TOKEN", "DB_URL", "MODE")]
+
+        @corkserve.service(envs=[*read, {"name": "REGION"}])
+        class Shop:
+            @corkserve.api
+            def ping(self) -> None: ...
+    """
+    settings = """
+        envs: [{name: REGION, value: north}, {name: API_KEY, value: written}]
+        args: {max_tokens: 5, password: written}
+        docker: {env: [CLIENT_SECRET=written, TOKENIZERS_PARALLELISM=false]}
+        python: {lock_packages: false}
+    """
+    files = {"service.py": source, "bentofile.yaml": settings, ".env": "db://me:sesame@db"}
+    os.environ.update(HF_TOKEN="sesame", MODE="fast")
+    notices = invoke("build", write(tmp_path / "project", files)).stderr
+    assert not any(b"sesame" in path.read_bytes() for path in home.rglob("*") if path.is_file())
+    values = {each.name: each.value for each in bentos.get("shop").info.envs if each.value}
+    assert values == {"REGION": "north", "API_KEY": "written", "MODE": "fast"}
+    assert "left out: HF_TOKEN, DB_URL." in notices
+    assert "image: API_KEY, CLIENT_SECRET, password." in notices
+
+
+@pytest.mark.full
+def test_build_hands_its_bundle_to_an_engine(project, tmp_path):
+    write(tmp_path, {"bin/docker": '#!/bin/sh\necho "$@" > "$0.args"'})
+    (tmp_path / "bin/docker").chmod(0o755)
+    os.environ["PATH"] = str(tmp_path / "bin")
+    assert invoke("build", project, "--version=1", "--containerize").exit_code == 0
+    assert " --tag=iris_nlp_service:1 " in (tmp_path / "bin/docker.args").read_text()
+
+
 def test_a_build_that_fails_stores_nothing(project, home, monkeypatch):
     def fill_the_disk(folder):
         assert (folder / "src/service.py").exists() and bentos.list() == []
@@ -188,6 +250,21 @@ def test_the_project_of_init_passes_its_test_and_locks_what_it_imports(tmp_path,
     lines = Path(built.bundle.path, "env/python/requirements.txt").read_text().splitlines()
     assert f"pyyaml=={yaml.__version__}" in lines
     assert [line.partition("-")[0] for line in lines if "==" not in line] == ["./wheels/corkserve"]
+
+
+@pytest.mark.full
+def test_tune_takes_a_bundle_and_its_advice_beats_the_bundles_configuration(tmp_path, home):
+    invoke("init", folder := tmp_path / "scores")
+    write(folder, {"own.yaml": "services: {Sentiment: {batching: {max_latency_ms: 777}}}"})
+    envs = [{"name": "CORKSERVE_CONFIG", "value": "own.yaml"}]
+    bentos.build(build_ctx=folder, envs=envs, python={"lock_packages": False})
+    shutil.rmtree(folder)
+    flags = ("--latency-ms=2000", "--workers=1", "--max-batch-size=2", "--duration=0.2")
+    setting, *command = run("tune", "scores", *flags, cwd=tmp_path).stdout.splitlines()[-1].split()
+    assert command == ["corkserve", "serve", "scores"]
+    env = dict([setting.split("=")], CORKSERVE_HOME=str(home))
+    with serve("scores", tmp_path, env=env) as server:
+        server.wait_for_log("max_latency_ms=2000")
 
 
 def served_from_an_archive(folder, tmp_path):

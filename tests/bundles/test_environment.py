@@ -1,6 +1,7 @@
 """From build settings and an `Image` to requirements and steps. No service is imported."""
 
 import io
+import subprocess
 import sys
 import zipfile
 from types import SimpleNamespace
@@ -154,11 +155,49 @@ def test_an_index_may_follow_a_package_on_its_line(prepare):
     assert env.lines == [index, OURS, "torch==2.6"]
 
 
-def test_a_password_in_an_index_gets_a_notice_and_a_variable_does_not(prepare):
-    files = {"bentofile.yaml": UNLOCKED, "requirements.txt": "-i https://me:${KEY}@index.example"}
-    assert prepare(files).notices == []
-    [notice] = prepare({"requirements.txt": "-i https://me:word@index.example"}).notices
-    assert "password" in notice and "word@" not in notice
+@pytest.mark.parametrize(
+    ("line", "has_notice"),
+    [
+        ("-i https://me:word@index.example", True),
+        ("tool @ git+https://word@git.example/tool", True),
+        ("-c pins.txt", True),
+        ("-i https://me:${KEY}@index.example", False),
+        ("tool @ git+https://${KEY}:x-oauth-basic@git.example/tool", False),
+        ("tool @ git+ssh://git@git.example/tool@v1", False),
+    ],
+)
+def test_a_password_in_a_url_gets_a_notice_and_a_variable_does_not(prepare, line, has_notice):
+    files = {"bentofile.yaml": UNLOCKED, "pins.txt": "tool @ https://me:word@files.example/t.zip"}
+    notices = prepare(files | {"requirements.txt": line}).notices
+    assert ["password" in each and "word@" not in each for each in notices] == [True] * has_notice
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "https://files.example/v1/corkserve-0.1.0-py3-none-any.whl",
+        "git+https://git.example/me/corkserve.git@fix/one",
+        "-e git+https://git.example/me/fork@1a2b#egg=corkserve&subdirectory=lib",
+        "-e ../corkserve",
+    ],
+)
+def test_corkserve_is_replaced_wherever_it_was_installed_from(prepare, line):
+    other = "git+https://git.example/corkserve/corkserve-tools@corkserve"
+    env = prepare({"bentofile.yaml": UNLOCKED, "requirements.txt": f"{line}\n{other}"})
+    assert env.lines == [OURS, other]
+
+
+def test_uv_lock_gives_its_versions_but_not_those_that_only_bentoml_needs(prepare):
+    settings = """
+        project = {name = "shop", version = "1", dependencies = ["tool", "bentoml"]}
+        dependency-groups = {lint = ["linter"]}
+        tool.uv = {no-index = true, find-links = ["dist"], default-groups = ["lint"]}
+    """
+    files = wheel("tool", 1) | wheel("bentoml", 1, "pydantic") | wheel("pydantic", 1)
+    files |= wheel("linter", 1) | {"pyproject.toml": settings, "bentofile.yaml": UNLOCKED}
+    command = [sys.executable, "-m", "uv", "lock", "--offline", f"--python={sys.executable}"]
+    subprocess.run(command, cwd=prepare(files).project.folder, check=True)
+    assert prepare({}, Image().uv_lock()).lines == [OURS, "tool==1"]
 
 
 def test_a_lock_prefers_what_is_installed_and_holds_until_that_changes(prepare, monkeypatch):
@@ -180,6 +219,24 @@ def test_a_lock_prefers_what_is_installed_and_holds_until_that_changes(prepare, 
     assert "base==2" in prepare({}).lines
     with pytest.raises(ConfigurationError, match=r"cannot be locked(?s:.*)base"):
         prepare({"bentofile.yaml": files["bentofile.yaml"].replace("tool", "base>3")})
+
+
+@pytest.mark.parametrize("installed", ["2", "2+cu12"])
+def test_an_extra_indexs_build_of_the_installed_version_is_locked(tmp_path, monkeypatch, installed):
+    """As with PyTorch's index for CPUs. PyPI's build of the same version brings GB of CUDA."""
+    indexes = {
+        "main/torch": wheel("torch", 2, "cuda") | wheel("torch", 3, "cuda"),
+        "main/cuda": wheel("cuda", 1),
+        "cpu/torch": wheel("torch", "2+cpu") | wheel("torch", "3+cpu"),
+    }
+    for folder, files in indexes.items():
+        page = "".join(f'<a href="{name}">{name[5:]}</a>' for name in files)
+        write(tmp_path / folder, files | {"index.html": page})
+    write(tmp_path, {f"site/torch-{installed}.dist-info/METADATA": ""})
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    lines = [f"-i {tmp_path.as_uri()}/main", f"--extra-index-url {tmp_path.as_uri()}/cpu", "torch"]
+    assert locking.lock(tmp_path, lines, [], PYTHON, "linux") == ["torch==2+cpu"]
+    assert locking.lock(tmp_path, lines[::2], [], PYTHON, "linux") == ["cuda==1", "torch==2"]
 
 
 def test_the_own_wheel_is_the_same_each_time_and_has_the_command(tmp_path):

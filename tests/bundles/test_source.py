@@ -41,6 +41,7 @@ def test_secrets_stay_out_unless_named_in_full(tmp_path):
 def test_environments_history_caches_and_stores_stay_out(tmp_path, home):
     names = ["a.py", ".git/HEAD", "env/pyvenv.cfg", "env/x.py", "__pycache__/a.pyc", "old.bundle"]
     names += ["home/corkserve-bundles/a/1/x", "home/corkserve-models/a/1/x"]
+    names += ["home/corkserve-tasks/a.sqlite"]
     os.mkfifo(tmp_path / "pipe")
     assert selected(tmp_path, names) == ["a.py"]
 
@@ -66,3 +67,14 @@ def test_what_cannot_be_copied_is_named(tmp_path):
     with pytest.raises(ConfigurationError, match="weights links to a file that is missing"):
         select_source(tmp_path, ["*"], [])
     assert selected(tmp_path, [], exclude=["weights"]) == []
+
+
+def test_a_link_hides_no_secret_and_one_that_leaves_the_project_is_named(tmp_path):
+    names = [".aws/credentials", ".aws/sso/cache/a.json", "shared/lib.py", "project/a.py"]
+    project = write(tmp_path, dict.fromkeys(names, "")) / "project"
+    links = {"cloud": "../.aws", "login": "../.aws/sso/cache/a.json", "lib": "../shared"}
+    for name, place in (links | {"b.py": "a.py"}).items():
+        (project / name).symlink_to(place)
+    source = select_source(project, ["*"], [])
+    assert sorted(source.files) == ["a.py", "b.py", "lib/lib.py"]
+    assert source.links_out == {"lib": tmp_path / "shared"}
