@@ -115,10 +115,12 @@ class Requirements:
             self.packages.append(line)
 
     def _add_path(self, written: str) -> None:
-        path = self._project / written.removeprefix("file:")
+        place, _, extras = written.removeprefix("file:").partition("[")
+        path = self._project / place
         if path.resolve() == self._project:  # Its modules are in the bundle's source.
             if (path / PYPROJECT).is_file():
                 self.add_file(path / PYPROJECT)
+                self._add_extras(path / PYPROJECT, re.findall(r"[\w.-]+", extras))
         elif _is_replaced(path.name):
             return
         elif not written.endswith(_ARCHIVES):
@@ -130,6 +132,14 @@ class Requirements:
             name = f"{layout.WHEELS}/{path.name}"
             self.files[name] = existing(path, "the requirements that name it")
             self.packages.append(f"./{name}")
+
+    def _add_extras(self, path: Path, extras: list[str]) -> None:
+        offered = read_build_file(path).project.get("optional-dependencies", {})
+        for extra in extras:
+            if extra not in offered:
+                raise ConfigurationError(f"{path} has no optional-dependencies named {extra!r}.")
+            for line in offered[extra]:
+                self._add_package(line)
 
 
 def _name_in_url(url: str) -> str:

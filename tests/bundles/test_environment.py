@@ -187,6 +187,16 @@ def test_corkserve_is_replaced_wherever_it_was_installed_from(prepare, line):
     assert env.lines == [OURS, other]
 
 
+def test_the_project_itself_with_extras_means_those_dependencies(prepare):
+    settings = """
+        [project]
+        dependencies = ["six"]
+        optional-dependencies = {fast = ["numpy"], lint = ["linter"]}
+    """
+    files = {"bentofile.yaml": UNLOCKED, "requirements.txt": "-e .[fast]"}
+    assert prepare(files | {"pyproject.toml": settings}).lines == [OURS, "six", "numpy"]
+
+
 def test_uv_lock_gives_its_versions_but_not_those_that_only_bentoml_needs(prepare):
     settings = """
         project = {name = "shop", version = "1", dependencies = ["tool", "bentoml"]}

@@ -1,8 +1,6 @@
 """The keys, the defaults and the settings say the same thing."""
 
-import ast
 import dataclasses
-import inspect
 import pickle
 import subprocess
 import sys
@@ -15,6 +13,7 @@ from corkserve.configuration import schema, value_types
 from corkserve.configuration.resolve import Declared
 from corkserve.configuration.settings import BatchingSettings
 from corkserve.dispatcher import BatchPolicy
+from corkserve.framework.services.keywords import ApiKeywords
 from corkserve.runners.deployment import batch_policy
 
 ROOT = Path(__file__).parents[2]
@@ -86,9 +85,7 @@ BATCHING_FIELDS = {each.name for each in dataclasses.fields(BatchingSettings)}
 
 
 def test_the_signature_of_api_has_every_batching_setting():
-    module = ast.parse(inspect.getsource(inspect.getmodule(corkserve.api)))
-    overloads = [node for node in module.body if getattr(node, "name", None) == "api"]
-    keywords = {each.arg for node in overloads for each in node.args.kwonlyargs}
+    keywords = set(ApiKeywords.__annotations__)
     assert BATCHING_FIELDS - keywords == {"enabled"}
     corkserve.api(**dict.fromkeys(keywords))(lambda self, rows: rows)  # Each keyword is accepted.
 

@@ -1,6 +1,5 @@
 """What mypy and pyright make of users' code."""
 
-import dataclasses
 import json
 import shutil
 import subprocess
@@ -9,8 +8,7 @@ import sys
 import pytest
 
 from corkserve.configuration import schema
-from corkserve.configuration.settings import BatchingSettings
-from corkserve.framework.services.keywords import ApiKeywords, ServiceKeywords
+from corkserve.framework.services.keywords import ServiceKeywords
 from tests.support.manual import DOCS, blocks
 from tests.support.serving import ROOT
 
@@ -73,8 +71,3 @@ def test_checkers_know_every_setting_as_a_keyword():
     settings = {key.partition(".")[0] for key in keys}
     named = {"workers", "threads", "resources", "traffic"}  # In the signature itself.
     assert settings - named == set(ServiceKeywords.__annotations__) - {"image", "labels", "cmd"}
-
-
-def test_every_batching_setting_is_a_keyword_of_api():
-    settings = {each.name for each in dataclasses.fields(BatchingSettings)}
-    assert settings - set(ApiKeywords.__annotations__) == {"enabled"}

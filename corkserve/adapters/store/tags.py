@@ -11,15 +11,17 @@ from corkserve.adapters.names import checked_name
 
 @dataclass(frozen=True)
 class Tag:
-    """A model's name, and optionally its version."""
+    """The name of a model or a bundle, and optionally its version."""
 
     name: str
     version: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", checked_name(self.name, "a model's name"))
+        object.__setattr__(self, "name", checked_name(self.name, "a model's name or a bundle's"))
         if self.version is not None:
-            object.__setattr__(self, "version", checked_name(self.version, "a model's version"))
+            object.__setattr__(
+                self, "version", checked_name(self.version, "a model's version or a bundle's")
+            )
 
     def __str__(self) -> str:
         return self.name if self.version is None else f"{self.name}:{self.version}"
