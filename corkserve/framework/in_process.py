@@ -22,6 +22,7 @@ from corkserve.framework.startup.layout import lay_out
 from corkserve.framework.startup.planning import run_deployment_hooks
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.description import RunnerDescription
+from corkserve.runners.processes.dead_folders import mark_in_use
 from corkserve.runners.processes.sockets import listen_unix, make_run_folder
 from corkserve.runners.worker.worker import Worker
 
@@ -52,6 +53,7 @@ class InProcessApp:
             raise StateException("This app is running already. Call to_asgi() again for another.")
         async with contextlib.AsyncExitStack() as stack:
             folder = make_run_folder()
+            stack.enter_context(mark_in_use(folder))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             deployment = lay_out(application, {}, folder, is_test=True).deployment
             sockets = {name: paths[:1] for name, paths in deployment.sockets.items()}

@@ -14,6 +14,7 @@ import pytest
 
 from corkserve.observability.registry import MmapRegistry, read_registries
 from corkserve.runners.processes import run_folder
+from corkserve.runners.processes.dead_folders import remove_dead_folders
 from corkserve.runners.processes.run_folder import FolderLost, FolderTaken, RunFolder
 from tests.support.serving import serve_source, wait_until
 
@@ -199,7 +200,30 @@ def test_a_system_with_no_proc_says_that_the_folder_is_lost(make_folder, monkeyp
 
 def test_a_folder_that_something_else_put_in_its_place_is_not_used(make_folder, tmp_path):
     folder = make_folder()
-    folder.path.rmdir()
+    shutil.rmtree(folder.path)
     folder.path.symlink_to(tmp_path)
     with pytest.raises(FolderTaken):
         folder.restore()
+
+
+def test_a_start_removes_the_folders_of_dead_servers_and_no_others(private, tmp_path):
+    env = {"TMPDIR": str(private)}
+    with serve_source(SOURCE, tmp_path, env=env) as server:
+        [dead] = private.glob("corkserve-*")
+        (upload := dead / "1.files/upload.csv").parent.mkdir()
+        upload.write_text("private")
+        (dead / "link").symlink_to(tmp_path)
+        remove_dead_folders(private)
+        processes = [server.supervisor(), *server.children().values()]
+        for process in processes:  # So that none sees another die, and cleans up.
+            process.suspend()
+        wait_until(lambda: all(process.status() == "stopped" for process in processes))
+        for process in reversed(processes):
+            process.kill()
+        server.wait_for_exit()
+    assert upload.exists()
+    (older := private / "corkserve-unmarked").mkdir()
+    with serve_source(SOURCE, tmp_path, env=env) as server:
+        wait_until(lambda: not dead.exists())
+        assert server.post("/sizes", {"rows": ["a"]}).json() == [1]
+    assert list(private.glob("corkserve-*")) == [older] and (tmp_path / "service.py").exists()

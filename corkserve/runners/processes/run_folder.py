@@ -22,6 +22,7 @@ from corkserve.exceptions import CorkserveException
 from corkserve.observability.logs import log
 from corkserve.observability.registry import registry_paths
 from corkserve.runners.files import write_atomically
+from corkserve.runners.processes.dead_folders import mark_in_use
 from corkserve.runners.processes.plan import LIVE_CHANGES_FILE, USER_METRICS_FOLDER
 from corkserve.runners.processes.sockets import listen_unix, make_run_folder, no_room
 
@@ -51,6 +52,7 @@ class RunFolder:
         self.path = make_run_folder()
         self._folders = [self.path]
         self._lock = _lock(self.path)
+        self._in_use = mark_in_use(self.path)
         self._files: dict[Path, _Held] = {}
         self._sockets: set[Path] = set()
         self._symlinks: dict[Path, str] = {}  # The server's own, such as the pins of `latest`.
@@ -96,6 +98,7 @@ class RunFolder:
     def close(self) -> None:
         if _is_ours(self.path):
             shutil.rmtree(self.path, ignore_errors=True)
+        self._in_use.close()
         for descriptor in (self._lock, *(held.descriptor for held in self._files.values())):
             os.close(descriptor)
 
@@ -126,6 +129,8 @@ class RunFolder:
             self.path.chmod(0o700)  # A process that needed it may have been quicker to make it.
             old, self._lock = self._lock, _lock(self.path)
             os.close(old)
+            self._in_use.close()
+            self._in_use = mark_in_use(self.path)
         for folder in self._folders[1:]:
             _ensure_folder(folder)
 

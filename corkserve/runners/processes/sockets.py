@@ -11,6 +11,7 @@ from pathlib import Path
 
 from corkserve.exceptions import ConfigurationError
 
+RUN_FOLDER_PREFIX = "corkserve-"
 _LONGEST_FOLDER = 70  # A Unix socket's whole path must fit in about 100 bytes.
 
 
@@ -19,7 +20,7 @@ def make_run_folder() -> Path:
     try:
         parent = tempfile.gettempdir()
         fits = len(parent.encode()) <= _LONGEST_FOLDER
-        return Path(tempfile.mkdtemp(prefix="corkserve-", dir=parent if fits else "/tmp"))
+        return Path(tempfile.mkdtemp(prefix=RUN_FOLDER_PREFIX, dir=parent if fits else "/tmp"))
     except OSError as error:
         raise no_room(error) from None
 

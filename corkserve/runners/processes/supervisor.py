@@ -22,6 +22,7 @@ from corkserve.observability.registry import MmapRegistry
 from corkserve.runners import pin_files
 from corkserve.runners.processes import sockets
 from corkserve.runners.processes.child import Control
+from corkserve.runners.processes.dead_folders import remove_dead_folders
 from corkserve.runners.processes.launcher import LocalProcess, StartFailure
 from corkserve.runners.processes.plan import Plan, ProcessPlan
 from corkserve.runners.processes.run_folder import FolderTaken, RunFolder
@@ -139,6 +140,7 @@ class Supervisor:
         log.info("\n".join([*summary, *plan.summary]))
         if self._on_serving is not None:
             self._on_serving(url)
+        await asyncio.to_thread(remove_dead_folders, folder.path.parent)  # Start-up is over.
         await self._restart_on_request(folder.path)
 
     def _add(

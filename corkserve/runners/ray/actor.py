@@ -26,6 +26,7 @@ from corkserve.runners import pin_files
 from corkserve.runners.deployment import METRICS_FOLDER
 from corkserve.runners.files import write_atomically
 from corkserve.runners.processes import sockets
+from corkserve.runners.processes.dead_folders import mark_in_use
 from corkserve.runners.processes.launcher import StartFailure
 from corkserve.runners.processes.plan import USER_METRICS_FOLDER, USER_METRICS_VARIABLE, ProcessPlan
 from corkserve.runners.processes.supervised_process import SupervisedProcess
@@ -62,6 +63,7 @@ class WorkerActor:
         configure_logging(f"ray@{ip}")
         set_log_format(plan.env[FORMAT_VARIABLE])
         folder = self._folder = sockets.make_run_folder()
+        self._in_use = mark_in_use(folder)
         self._cleanup = cleanup.start_cleanup(folder)
         for name in (METRICS_FOLDER, USER_METRICS_FOLDER):
             (folder / name).mkdir()
