@@ -291,3 +291,36 @@ def test_the_real_bentomls_validators_and_exceptions_are_honoured(tmp_path):
         server.wait_for_log("A secret")
         assert "InvalidArgument: No." not in server.log
         assert "Mixed.forgotten is made by the real BentoML" in server.log
+
+
+@pytest.mark.parametrize("command", [["jobs/train.py"], ["-m", "jobs.train"]])
+def test_a_script_runs_unedited(tmp_path, command):
+    script = """
+        import sys, bentoml, corkserve
+        if __name__ == "__main__":
+            __import__(f"{__package__}.sibling" if __package__ else "sibling")
+            print(bentoml.service is corkserve.service, sys.argv[1:])
+            sys.exit(3)
+    """
+    write(tmp_path, {"jobs/train.py": script, "jobs/sibling.py": "", **INSTALLED})
+    done = python(tmp_path, "-m", "corkserve.alias", *command, "-m", "2")
+    assert (done.returncode, done.stdout) == (3, "True ['-m', '2']\n"), done.stderr
+
+
+def test_a_model_that_was_never_saved_is_reported_with_the_users_frames_alone(tmp_path):
+    source = """
+        import bentoml
+        @bentoml.service
+        class S:
+            ref = bentoml.models.BentoModel("unsaved:latest")
+            def __init__(self):
+                self.ref.path
+            @bentoml.api
+            def run(self) -> None: ...
+    """
+    with serve_source(
+        source, tmp_path, wait=False, env={"CORKSERVE_HOME": str(tmp_path)}
+    ) as server:
+        assert server.wait_for_exit() == 1
+    assert "There is no model unsaved" in server.log
+    assert server.log.count('  File "') == server.log.count('service.py", line') == 1

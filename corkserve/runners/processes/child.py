@@ -26,6 +26,7 @@ STOP, RESTART_WORKERS = b".", b"r"
 SUPERVISOR_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_CALLERS = ("concurrent/futures", "/functools.py")
 _EVENT_LOOPS = ("uvloop/", os.path.join(os.path.dirname(os.__file__), "asyncio", ""))
 
 
@@ -113,13 +114,17 @@ def describe_failure(error: BaseException) -> str:
         return str(error)
     if not isinstance(error, SyntaxError):  # That names its own file and line.
         frames = frames or error.__traceback__
-    lines = traceback.format_exception(type(error), error, frames)
-    return "".join(lines).rstrip()
+    described = traceback.TracebackException(type(error), error, frames, compact=True)
+    if isinstance(error, CorkserveException):  # Its text says what our own frames would.
+        described.stack[:] = [each for each in described.stack if not _is_ours(each.filename)]
+    return "".join(described.format()).rstrip()
 
 
 def _is_ours(filename: str) -> bool:
     is_machinery = "importlib" in filename or filename.startswith(_EVENT_LOOPS)
-    return filename.startswith(_PACKAGE) or is_machinery or "concurrent/futures" in filename
+    return (
+        filename.startswith(_PACKAGE) or is_machinery or any(name in filename for name in _CALLERS)
+    )
 
 
 def _leave_signals_to_supervisor() -> None:
