@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from corkserve.bundles.serving import resolve_target
 from corkserve.cli.options import argument_options, json_option, working_dir_option
@@ -33,8 +34,11 @@ def config(target: str | None, working_dir: Path, as_json: bool) -> None:
     With TARGET, this includes what its code sets, for each service and method. TARGET is imported,
     but no model is loaded. The file of API keys is checked too.
     """
+    source_of = click.get_current_context().get_parameter_source
     if target:
         target, working_dir = resolve_target(target, working_dir)
+    elif ParameterSource.COMMANDLINE in (source_of("arg"), source_of("arg_file")):
+        raise click.UsageError("--arg and --arg-file need a TARGET, as in `corkserve config .`")
     application = _load(target, working_dir) if target else None
     resolved = resolve(application.declared() if application else [])
     notices = [*(application.notices if application else ()), *resolved.notices]

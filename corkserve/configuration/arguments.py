@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from corkserve.configuration.build_file import parse_yaml, project_build_file
 from corkserve.configuration.environment import variable_name
+from corkserve.configuration.schema import nearest
 from corkserve.exceptions import ConfigurationError, InvalidArgument
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="BaseModel")
 
 _unread: set[str] | None = None  # None until `use_arguments` is called.
+_fields: set[str] = set()  # Of the models that it was given.
 
 
 @overload
@@ -48,6 +50,7 @@ def use_arguments(model: type[BaseModel] | None = None) -> Any:
         ) from None
     read = {*(arguments.model_extra or ()), *model.model_fields}
     read |= {str(field.validation_alias) for field in model.model_fields.values()}
+    _fields.update(str(each.validation_alias or name) for name, each in model.model_fields.items())
     _unread = (set(values) if _unread is None else _unread) - read
     return arguments
 
@@ -107,5 +110,10 @@ def checked(values: Any, source: str) -> dict[str, Any]:
 
 def notices() -> list[str]:
     """Names the arguments that no model has a field for, since those may be misspelt."""
-    names = ", ".join(sorted(_unread or ()))
-    return [f"No model that use_arguments was given has these arguments: {names}."] * bool(names)
+    return [_unread_notice(name) for name in sorted(_unread or ())]
+
+
+def _unread_notice(name: str) -> str:
+    near, known = nearest(name, _fields), ", ".join(sorted(_fields)) or "none"
+    advice = f"Did you mean {near}?" if near else f"It reads {known}."
+    return f"The argument {name} has no effect, since the source does not read it. {advice}"

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-_CALLS = ("submit", "task", "get_status", "get", "cancel", "retry")
+TASK_CALLS = ("submit", "task", "get_status", "get", "cancel", "retry")
 _VERBS = {"submit": "POST", "status": "GET", "get": "GET", "retry": "POST", "cancel": "PUT"}
 
 
@@ -21,6 +21,6 @@ def with_task_calls(function: Any, find_calls: Callable[[], Any]) -> Any:
     def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(find_calls(), name)(*args, **kwargs)
 
-    for name in _CALLS:
+    for name in TASK_CALLS:
         setattr(function, name, functools.partial(call, name))
     return function

@@ -96,3 +96,9 @@ def test_the_key_file_is_checked_where_the_server_would_look(config, tmp_path):
     assert bad.returncode == 1 and "k:1: a key has fewer" in bad.stderr
     (tmp_path / "app/k").write_text("ada: 0123456789abcdef")
     assert config("", "app").returncode == 0
+
+
+@pytest.mark.parametrize("flags", [("--arg", "size=2"), ("--arg-file", "c.yaml")])
+def test_arguments_need_a_target(config, flags):
+    done = config("{}", *flags)
+    assert done.returncode == 2 and "need a TARGET" in done.stderr

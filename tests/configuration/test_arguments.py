@@ -99,7 +99,12 @@ def test_a_model_converts_and_names_what_is_missing_or_misspelt():
         corkserve.use_arguments(Sized)
     arguments.give_arguments({"n": "2", "sise": "3"})
     assert corkserve.use_arguments(Sized).size == 2
-    assert arguments.notices()[0].endswith("these arguments: sise.")
+    [notice] = arguments.notices()
+    assert notice.startswith("The argument sise has no effect") and notice.endswith("It reads n.")
+    arguments.give_arguments({"nn": "3"})
+    arguments._unread = None
+    corkserve.use_arguments(Sized)
+    assert arguments.notices()[0].endswith("Did you mean n?")
 
 
 def test_every_process_of_a_server_has_them(tmp_path):

@@ -24,9 +24,9 @@ from corkserve.exceptions import CorkserveException
 # The quickest level of each, since weights hardly shrink at any.
 _TAR_OPTIONS: dict[str, dict[str, Any]] = {
     "tar": {"mode": "w"},
-    "gz": {"mode": "w:gz", "compresslevel": 1},
-    "bz2": {"mode": "w:bz2", "compresslevel": 1},
-    **{name: {"mode": "w:xz", "preset": 0} for name in ("xz", "bento", "bentomodel")},
+    **{name: {"mode": "w:gz", "compresslevel": 1} for name in ("gz", "tgz")},
+    **{name: {"mode": "w:bz2", "compresslevel": 1} for name in ("bz2", "tbz2")},
+    **{name: {"mode": "w:xz", "preset": 0} for name in ("xz", "txz", "bento", "bentomodel")},
 }
 FORMATS = (*_TAR_OPTIONS, "zip")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError)

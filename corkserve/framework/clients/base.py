@@ -20,11 +20,20 @@ from corkserve.framework.clients.arguments import build_payload
 from corkserve.framework.clients.replies import Downloads, error_of, read_reply, read_routes
 from corkserve.framework.clients.route import RemoteRoute
 from corkserve.framework.clients.tasks import TaskCalls
-from corkserve.framework.task_paths import task_paths, with_task_calls
+from corkserve.framework.task_paths import TASK_CALLS, task_paths, with_task_calls
 
 # A probe's connection is not kept, so behind a load balancer the next may reach another replica.
 PROBE_HEADERS = {"connection": "close"}
 POLL_INTERVAL_S = 0.05
+
+
+class _Method(functools.partial[Any]):
+    """`call` with a method's name. It explains why a method that is no task lacks `submit`."""
+
+    def __getattr__(self, name: str) -> Any:
+        advice = " It is not a task. Mark it @task, or call it."
+        raise AttributeError(f"{self.args[0]} has no `{name}`.{advice * (name in TASK_CALLS)}")
+
 
 Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
@@ -140,7 +149,7 @@ class BaseClient(ABC, Generic[Http]):
         route = _find(routes, name)
         if route is None and (routes or name.startswith("_")):
             raise AttributeError(self._describe_missing(name) if routes else name)
-        method: Any = functools.partial(self.call, name)
+        method: Any = _Method(self.call, name)
         if route is None or route.is_task:
             submit, task = (
                 functools.partial(self._submit, name),

@@ -29,6 +29,7 @@ def saved(home):
         ("new/", "zip", "new/m-1.zip"),
         ("m.v1", None, "m.v1.bentomodel"),
         ("m.tar.gz", None, "m.tar.gz"),
+        ("m.tgz", None, "m.tgz"),
         ("m", "tar", "m"),
     ],
 )
