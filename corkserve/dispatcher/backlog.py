@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from corkserve.dispatcher.curve import SURELY, Curve
 from corkserve.dispatcher.pieces import count_rows, cut, fill, measure, rows_that_fit
@@ -39,7 +39,14 @@ Plan = tuple[list[Piece], ReleaseReason]
 class Backlog:
     """One method's waiting tasks, oldest first."""
 
-    def __init__(self, live: RequestQueue, timeline: Timeline, retry: RetryPolicy) -> None:
+    def __init__(
+        self,
+        live: RequestQueue,
+        timeline: Timeline,
+        retry: RetryPolicy,
+        has_slot: Callable[[], bool],
+    ) -> None:
+        self._has_slot = has_slot
         self._live = live
         self._timeline = timeline
         self._retry = retry
@@ -52,6 +59,10 @@ class Backlog:
     @property
     def count(self) -> int:
         return self._queue.count + len(self._parts)
+
+    @property
+    def may_start(self) -> bool:
+        return self.count > 0 and self._has_slot()
 
     @property
     def urgency_s(self) -> float:

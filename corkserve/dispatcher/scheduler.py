@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections.abc import Callable
 
 from corkserve.dispatcher.admission import Admission
 from corkserve.dispatcher.arrivals import Arrivals
@@ -159,10 +160,15 @@ class CorkDispatcher:
         step.mark_submitted(0.0, DEFAULT_PRIORITY, True)
         self._queue.push(step)
 
-    def submit_task(self, task: Request, target_s: float = math.inf) -> None:
-        """Queue a task. `target_s` is the shortest of the methods that share the worker."""
+    def submit_task(
+        self, task: Request, target_s: float = math.inf, has_slot: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Queue a task. `target_s` is the shortest of the methods that share the worker.
+
+        `has_slot` says whether tasks may take one more of the worker's slots.
+        """
         if self._backlog is None:
-            self._backlog = Backlog(self._queue, self._timeline, self._retry)
+            self._backlog = Backlog(self._queue, self._timeline, self._retry, has_slot)
         if task.tenant:
             task.charge_to(self._shares.account_of(task.tenant))
         self._backlog.push(task, min(target_s, self._allowed_s))
@@ -202,7 +208,7 @@ class CorkDispatcher:
         """What to do now. Without `can_run`, requests are shed but no batch is released."""
         queue, admission = self._queue, self._admission
         can_run = can_run and len(self._timeline.running) < self._overlap.limit
-        has_tasks = self._backlog is not None and self._backlog.count > 0
+        has_tasks = self._backlog is not None and self._backlog.may_start
         if not (self._retry.parts or admission.refusals or has_tasks):
             if not queue.count:
                 return _NOTHING

@@ -6,6 +6,7 @@ returned. Each batch that it is given ends with `finish`, `fail` or `abandon`.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -48,8 +49,10 @@ class _Method:
 class Engine:
     """Decides what one worker runs, and when."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, task_slots: int | None = None) -> None:
+        """Tasks hold at most `task_slots` of the slots at once. By default they may hold all."""
         self.slots = SlotPool(slots)
+        self._task_slots = task_slots or slots
         self.sequences = Sequences()
         self._methods: dict[str, _Method] = {}
         self._queued_methods: list[_Method] = []  # Those that have a dispatcher.
@@ -139,7 +142,8 @@ class Engine:
         if request.priority and request.is_task:
             sharers = (each.dispatcher for each in self._queued_methods if each.takes_slot)
             targets_s = [each.target_s for each in sharers if each is not None]
-            method.dispatcher.submit_task(request, min(targets_s, default=math.inf))
+            has_slot = functools.partial(self._has_slot_for_task, method)
+            method.dispatcher.submit_task(request, min(targets_s, default=math.inf), has_slot)
             return
         if not (has_loan or self.slots.free) and len(self._queued_methods) > 1:
             due_s = min(request.deadline_s, request.arrived_s + method.dispatcher.target_s)
@@ -203,6 +207,12 @@ class Engine:
         if is_for_all := method.runs_sequences or now_s - method.broadcast_s >= BROADCAST_EVERY_S:
             method.broadcast_s = now_s
         return load, is_for_all
+
+    def _has_slot_for_task(self, method: _Method) -> bool:
+        if self._task_slots == self.slots.count or not method.takes_slot:
+            return True
+        held = self.slots.held_by_tasks()
+        return len(held) < self._task_slots or method.name in held
 
     def _can_share(self, method: _Method, by_urgency: list[_Method]) -> bool:
         """Whether a method can run although no slot is free."""

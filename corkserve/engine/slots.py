@@ -55,6 +55,11 @@ class SlotPool:
         """Any thread may ask."""
         return batch in self._slots
 
+    def held_by_tasks(self) -> set[Hashable]:
+        """A key for each slot that a batch of tasks has. That of a shared slot is its method."""
+        slots = (id(slot) for batch, slot in self._slots.items() if batch.pieces[0][0].is_task)
+        return {self._shared[slot][0] if slot in self._shared else slot for slot in slots}
+
     def offer(self, loan: Loan, borrower: Hashable) -> None:
         self.offers.setdefault(borrower, []).append(loan)
 

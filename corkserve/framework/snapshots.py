@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from corkserve._version import __version__
 from corkserve.framework.application import Application
 from corkserve.observability.snapshot import Caller, MethodStatus, Snapshot
-from corkserve.runners.deployment import Deployment, is_for_steps, is_merged, takes_slot
+from corkserve.runners.deployment import (
+    Deployment,
+    is_for_steps,
+    is_merged,
+    methods_behind_tasks,
+    takes_slot,
+)
 from corkserve.runners.description import RunnerDescription
 from corkserve.runners.runtime_overrides import live_settings
 
@@ -27,6 +34,7 @@ def _methods(
     # The server's limit is the entry service's own, if there is one.
     front = _section(runners[0]) if runners[0].kind == "service" else "api_server"
     limits[front] = limits.get(front) or deployment.settings.server.traffic.max_concurrency
+    threads_needed = _tasks_at_once(runner, deployment) + 1
     for name, method in runner.methods.items():
         if method.is_internal:
             continue
@@ -35,6 +43,8 @@ def _methods(
         slots = batching.max_sequences
         at_once = batching.max_concurrent_batches if is_batched else slots or threads
         strategy = getattr(batching.strategy, "__name__", batching.strategy)
+        # A batch of tasks is kept short, but a lone task holds its thread for as long as it likes.
+        blocks = method.is_task and not is_batched and threads and threads < threads_needed
         yield MethodStatus(
             runner=runner.name,
             method=name,
@@ -58,7 +68,18 @@ def _methods(
                 f"{section}.traffic.max_concurrency": n for section, n in limits.items() if n
             },
             callers=list(_callers(runner, name, runners, deployment)) if method.layout else [],
+            blocks=methods_behind_tasks(runner, settings) if blocks else [],
+            threads_needed=threads_needed if blocks else 0,
         )
+
+
+def _tasks_at_once(runner: RunnerDescription, deployment: Deployment) -> int:
+    """How many a worker is to run at once, however few its threads are."""
+    server, workers = deployment.settings.server, deployment.workers[runner.name]
+    methods = sum(each.is_task for each in runner.methods.values())
+    return (
+        math.ceil((server.tasks.concurrency or 0) * server.workers * methods / max(workers, 1)) or 1
+    )
 
 
 def _callers(

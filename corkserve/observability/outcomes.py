@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from corkserve.exceptions import UnsupportedFeature
 from corkserve.observability import PERIOD_S
 from corkserve.observability.registry import RING_CELLS, MmapRegistry, Series
 from corkserve.observability.snapshot import ErrorCount, Outcomes, RouteSecond
@@ -25,8 +26,10 @@ _ERRORS_SHOWN = 5
 Outcome = Literal["succeeded", "failed", "refused", "invalid", "left"]
 
 
-def outcome_of(status: int) -> Outcome:
-    """A 503 is a refusal unless an exception of another type than `Overloaded` caused it."""
+def outcome_of(status: int, error_type: str = "") -> Outcome:
+    """`error_type` is that of the exception behind the status, unless that is `Overloaded`."""
+    if (status == 503 and error_type) or (status, error_type) == (501, UnsupportedFeature.__name__):
+        return "failed"
     if status < 400:
         return "succeeded"
     if status in (429, 503):
@@ -105,7 +108,8 @@ def read_outcomes(
             changes = {outcome: count}
         else:  # These requests are also in their status's ring.
             errors[route][error_type, status] += count
-            changes = {"refused": -count, "failed": count} if status == 503 else {}
+            actual = outcome_of(status, error_type)
+            changes = {} if actual == outcome else {outcome: -count, actual: count}
         counts[route].update(changes)
         seconds[second].update(changes)
         if outcome == "failed":  # What is left over had no exception, as in a mounted app.

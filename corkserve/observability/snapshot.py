@@ -178,6 +178,8 @@ class MethodStatus(Struct, kw_only=True):
     concurrency: int | None
     concurrency_limits: dict[str, int]  # Each traffic.max_concurrency on the way, by its full key.
     callers: list[Caller]
+    blocks: list[str] = []  # The methods whose last thread its tasks can take.
+    threads_needed: int = 0  # For its tasks to leave those methods one.
     turned_away: int = 0  # Its runner's 429s since the start, if one was recent and it has a limit.
     activity: Activity | None = None  # None before the server has started.
 
@@ -223,6 +225,7 @@ class Outcomes(Struct):
     left: int = 0  # Their callers hung up.
     errors: list[ErrorCount] = []  # The commonest.
     last_failed_at: int | None = None  # Unix time.
+    is_task_result: bool = False  # The route repeats how the method's tasks ended.
 
 
 class RouteSecond(Struct):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from corkserve.configuration.settings import RunnerSettings, Settings
 from corkserve.dispatcher import BatchPolicy
-from corkserve.runners.description import MethodDescription
+from corkserve.runners.description import MethodDescription, RunnerDescription
 from corkserve.runners.rpc.identity import Identity
 
 if TYPE_CHECKING:
@@ -63,6 +63,24 @@ def is_merged(method: MethodDescription, settings: RunnerSettings) -> bool:
 def takes_slot(method: MethodDescription, settings: RunnerSettings) -> bool:
     """Whether a request holds one of its worker's `threads` from its start to its end."""
     return not method.is_stream and (not method.is_async or is_merged(method, settings))
+
+
+def methods_behind_tasks(runner: RunnerDescription, settings: RunnerSettings) -> list[str]:
+    """The methods that are no tasks, and need the `threads` that the runner's tasks use."""
+    methods = [each for each in runner.methods.values() if not each.is_internal]
+    if not any(each.is_task and takes_slot(each, settings) for each in methods):
+        return []
+    live = [each for each in methods if not each.is_task]
+    if all(each.is_private for each in live):  # Then it is the tasks that call them.
+        return []
+    return [each.name for each in live if takes_slot(each, settings) or not each.is_async]
+
+
+def task_slots(runner: RunnerDescription, deployment: Deployment) -> int:
+    """How many of a worker's `threads` its tasks may hold. By default, live requests keep one."""
+    threads, settings = deployment.threads[runner.name], deployment.settings
+    is_shared = methods_behind_tasks(runner, settings.runners[runner.name])
+    return max(threads - 1, 1) if is_shared and not settings.server.tasks.concurrency else threads
 
 
 def is_for_steps(method: MethodDescription, settings: RunnerSettings) -> bool:

@@ -54,6 +54,7 @@ class MethodDescription:
     warmup: Callable[[], dict[str, Any]] | None = None  # Arguments to run before readiness.
     route: str | None = None  # The `endpoint` label of its metrics, if not "/<name>".
     is_private: bool = False  # Only services call it: no protocol has a route for it.
+    is_task: bool = False  # Its requests can be stored, to run later.
     is_internal: bool = False  # For probes and mounts, which have no settings or metrics.
     labels: Mapping[str, str] = field(default_factory=dict)  # Further ones, for its metrics.
     # The runners and methods that its code names. It may call others through other code.

@@ -6,14 +6,15 @@ import random
 import pytest
 
 from corkserve.dispatcher import BatchPolicy, CorkDispatcher, Request
+from corkserve.dispatcher.types import TASK_PRIORITY
 from corkserve.engine import Engine, Loan
 
 
 class Driver:
     """Methods "merged" and "plain", whose batches end when the test says so."""
 
-    def __init__(self, slots, overlap=1):
-        self.engine, self.now_s, self.running = Engine(slots), 0.0, []
+    def __init__(self, slots, overlap=1, task_slots=None):
+        self.engine, self.now_s, self.running = Engine(slots, task_slots), 0.0, []
         for name, merges in (("merged", True), ("plain", False)):
             policy = BatchPolicy(
                 max_batch_size=4,
@@ -167,3 +168,20 @@ def test_at_most_one_batch_a_slot_is_active_and_every_request_runs(seed):
             break
     assert sorted(map(id, done)) == sorted(map(id, sent))
     assert (driver.engine.slots.free, driver.engine.slots.offers) == (slots, {})
+
+
+@pytest.mark.parametrize("overlap", [1, 2])
+def test_the_tasks_of_all_methods_together_leave_a_slot(overlap):
+    driver, tasks = Driver(slots=2, overlap=overlap, task_slots=1), []
+    for name in ("plain", "merged", "plain"):
+        tasks.append(Request(1, driver.now_s, math.inf, payload=(name, None)))
+        tasks[-1].priority = TASK_PRIORITY
+        driver.engine.submit(name, tasks[-1], driver.now_s)
+        driver.step()
+    live = driver.submit("plain")
+    assert [requests_of(batch) for batch in driver.running] == [[tasks[0]], [live]]
+    driver.finish(driver.running[1])
+    for task in tasks:
+        [batch] = driver.running
+        assert requests_of(batch) == [task]
+        driver.finish(batch)

@@ -22,7 +22,7 @@ def work(row):
     return row.upper()
 
 
-@corkserve.service(threads=2)
+@corkserve.service(threads=3)  # Two for tasks, and one that they leave to `live`.
 class Jobs:
     @corkserve.task
     def one(self, row: str) -> str:

@@ -28,6 +28,7 @@ from corkserve.framework.server.telemetry import RequestTrace, Sampler
 from corkserve.framework.server.tracker import RequestTracker
 from corkserve.observability.logs import log
 from corkserve.observability.metrics import CLIENT_LEFT, RequestMetrics
+from corkserve.observability.outcomes import outcome_of
 from corkserve.observability.tenants import TenantRequests
 from corkserve.runners.client.request import ClientRequest, Starter, timed_out
 from corkserve.runners.rpc.failures import error_type
@@ -274,7 +275,7 @@ class InferenceRequest(ClientRequest):
     def _fail(self, error: Exception, answer: Callable[[Exception], None] | None = None) -> None:
         """Answer with an error of this process, which no worker has logged."""
         status = error.error_code if isinstance(error, CorkserveException) else 500
-        if status >= 500 and status != 501:  # With 501, the caller chose the wrong route.
+        if status == 503 or outcome_of(status, error_type(error)) == "failed":
             fields = log_fields(self.request_id, self.client_request_id)
             log.error("A request to %s failed.", self.endpoint.path, exc_info=error, extra=fields)
         (answer or self.on_error)(error)

@@ -56,6 +56,7 @@ async def take_snapshot(path: RequestPath) -> Snapshot:
     for outcomes in snapshot.outcomes:
         outcomes.method = routes.get(outcomes.name)
     snapshot.outcomes += _behind_routes(snapshot, deployment.hosted)
+    _mark_task_results(snapshot, path)
     snapshot.period_s = _period_s(snapshot, path.started_at)
     snapshot.workers = [w for name, pool in pools.items() for w in _workers(pool, answers[name][1])]
     if path.rollouts is not None:
@@ -97,6 +98,14 @@ def _methods_by_route(path: RequestPath) -> dict[str, str]:
     application = path.application
     names = {route.path: f"{application.entry.name}.{route.method}" for route in application.routes}
     return names | {application.label_of(m): f"{m.runner}.{m.method}" for m in application.models}
+
+
+def _mark_task_results(snapshot: Snapshot, path: RequestPath) -> None:
+    application = path.application
+    methods = {r.task_paths["get"][1]: r.method for r in application.routes if r.is_task}
+    for outcomes in snapshot.outcomes:
+        if method := methods.get(outcomes.name):
+            outcomes.method, outcomes.is_task_result = f"{application.entry.name}.{method}", True
 
 
 def _behind_routes(snapshot: Snapshot, hosted: str | None) -> list[Outcomes]:

@@ -145,6 +145,7 @@ class ApiMethod:
             warmup=None if self._warmup is None else self._warmup_arguments,
             route=route,
             is_private=self.is_private,
+            is_task=self.is_task and not self.is_stream,
             calls=calls,
         )
 

@@ -13,7 +13,7 @@ from corkserve.framework.server.tracker import RequestTracker
 from corkserve.framework.tasks.run import MOST_CRASHES, TaskRun
 from corkserve.framework.tasks.store import CANCELED, COMPLETED, FAILED, UNENDED, Claimed, Outcome
 from corkserve.observability.metrics import identity_labels
-from corkserve.runners.deployment import is_merged, takes_slot
+from corkserve.runners.deployment import is_merged, takes_slot, task_slots
 
 _ASYNC_TASKS = 32  # For each worker. An async method has no bound of its own.
 _MOST_IN_PROGRESS = 10_000  # Their ids go into one statement.
@@ -89,7 +89,7 @@ class TaskQueue:
             at_once = batching.max_concurrent_batches
             each = batching.max_batch_size * (1 + (4 if at_once == "auto" else at_once))
         elif takes_slot(self._method, settings):
-            each = deployment.threads[self._runner.name]
+            each = task_slots(self._runner, deployment)
         else:
             each = _ASYNC_TASKS
         most = server.tasks.concurrency or each * len(pool.connections)

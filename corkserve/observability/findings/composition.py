@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from statistics import median
 
 from corkserve.observability.findings import frames
-from corkserve.observability.findings.evidence import ENOUGH, WORTHWHILE_GAIN, ms, share
+from corkserve.observability.findings.evidence import (
+    ENOUGH,
+    WORTHWHILE_GAIN,
+    mostly_waits,
+    ms,
+    share,
+)
 from corkserve.observability.snapshot import Activity, Curve, Finding, MethodStatus
 
 
@@ -59,15 +65,16 @@ def fragmented(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
 def never_overlap(method: MethodStatus, activity: Activity) -> Iterator[Finding]:
     recent = activity.recent
     can_merge = method.is_batched and recent.full_calls < recent.calls / 2
-    if can_merge and recent.calls >= 2 * ENOUGH and not recent.overlapping_calls:
+    has_waited = recent.late or mostly_waits(activity)  # As behind another method.
+    if can_merge and recent.calls >= 2 * ENOUGH and not (recent.overlapping_calls or has_waited):
         yield Finding(
             "never_overlap",
             "note",
             method.name,
             "Requests never overlap",
-            f"Each of the last {recent.requests} requests found its worker idle, so there was "
+            f"None of the last {recent.requests} requests met another of this method, so there was "
             "nothing to batch it with.",
-            "No setting helps. Send requests concurrently, or several rows in each. "
+            "No setting can merge them. Send requests concurrently, or several rows in each. "
             "`corkserve bench URL --concurrency 1,8,64` shows what that gains.",
         )
 

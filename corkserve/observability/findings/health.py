@@ -14,8 +14,10 @@ _FIXES = {
     "DeadlineExceeded": "They outlasted traffic.timeout. Raise it, or add workers if they waited.",
     "WorkerLost": "Their worker died. The server's log says how.",
     "BatchSizeMismatch": "Return one row for each row that the method is given.",
+    "UnsupportedFeature": "The code uses a feature that corkserve lacks. The log names it.",
 }
 _SEE_THE_LOG = "The server's log has each traceback, under the X-BentoML-Request-ID of its reply."
+_SEE_THE_TASKS = "These are the results of tasks that failed. See the log from when they ran."
 _SEE_THE_CODE = "See the code that chose that status. If a mounted app raised, see the log."
 
 
@@ -33,7 +35,7 @@ def health_of(snapshot: Snapshot, counts_requests: bool) -> Health:
 
 
 def calls_fail(snapshot: Snapshot) -> Iterator[Finding]:
-    worst_first = sorted(snapshot.outcomes, key=lambda each: -each.failed)
+    worst_first = sorted(snapshot.outcomes, key=lambda each: (each.is_task_result, -each.failed))
     named = set()
     for outcomes in worst_first:
         if outcomes.failed and (name := outcomes.method or outcomes.name) not in named:
@@ -58,7 +60,7 @@ def calls_fail(snapshot: Snapshot) -> Iterator[Finding]:
 def _failures(name: str, outcomes: Outcomes, snapshot: Snapshot) -> Finding:
     errors = [each for each in outcomes.errors if each.status >= 500]
     commonest = errors[0] if errors else ErrorCount("", 500, 0)
-    fix = _SEE_THE_CODE
+    fix = _SEE_THE_TASKS if outcomes.is_task_result else _SEE_THE_CODE
     if commonest.type and commonest.status in (500, 502):  # Only these are logged.
         # Behind the routes, as for a task or in a runner server, no reply has the request's id.
         fix = (

@@ -79,6 +79,35 @@ def starved_by_threads(method: MethodStatus, snapshot: Snapshot) -> Iterator[Fin
         )
 
 
+def tasks_block(method: MethodStatus, snapshot: Snapshot) -> Iterator[Finding]:
+    if not method.blocks:
+        return
+    evidence = (
+        f"With threads={method.calls_at_once}, requests to {', '.join(method.blocks)} can find "
+        f"every thread taken by a task of {method.method}, and then wait until it ends."
+    )
+    own = method.activity
+    has_run = own is not None and (own.running or own.recent.calls)
+    delayed = [
+        each.method
+        for each in snapshot.methods
+        if has_run and each.runner == method.runner and each.method in method.blocks
+        if each.activity and (each.activity.recent.late or mostly_waits(each.activity))
+    ]
+    if delayed:
+        evidence += f" Requests to {', '.join(delayed)} have been late, or have mostly waited."
+    yield Finding(
+        "tasks_block",
+        "warning" if delayed else "note",
+        method.name,
+        "Its tasks can hold up live requests",
+        evidence,
+        f"Set threads={method.threads_needed} on {method.runner} if its methods are safe to run at "
+        "once, and tasks then leave one free. Otherwise give the task a service of its own.",
+        {f"{method.section}.threads": method.threads_needed},
+    )
+
+
 def starved_by_limit(method: MethodStatus, _: Snapshot) -> Iterator[Finding]:
     low = {key: n for key, n in method.concurrency_limits.items() if n < method.max_batch_size}
     if method.is_batched and low:
@@ -178,6 +207,7 @@ CHECKS = (
     not_batchable,
     batching_disabled,
     starved_by_threads,
+    tasks_block,
     starved_by_limit,
     slots_beyond_limit,
     limit_refuses,

@@ -176,9 +176,9 @@ class MethodStats:
 
     def count_error(self, error: BaseException) -> None:
         """A request has ended with it."""
-        status = status_of(error)
-        if outcome_of(status) == "failed" or (status == 503 and not isinstance(error, Overloaded)):
-            self._period.add_error(error_type(error), status)
+        status, name = status_of(error), error_type(error)
+        if not isinstance(error, Overloaded) and outcome_of(status, name) == "failed":
+            self._period.add_error(name, status)
 
     def take_back_success(self) -> None:
         """A request of the batch that was just recorded has failed all the same."""

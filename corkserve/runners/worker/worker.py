@@ -45,6 +45,7 @@ from corkserve.runners.deployment import (
     is_retried,
     share_of,
     takes_slot,
+    task_slots,
 )
 from corkserve.runners.description import MethodDescription, RunnerDescription
 from corkserve.runners.files import TempFolder
@@ -99,7 +100,7 @@ class Worker:
         self._loop = loop = uvloop.new_event_loop()
         cell = memoryview(bytearray(8)).cast("d") if watchdog_cell is None else watchdog_cell
         self._threads = Threads(loop, Watchdog(cell, self._settings.batch_timeout_s))
-        self._engine_loop = EngineLoop(Engine(self._slots), loop)
+        self._engine_loop = EngineLoop(Engine(self._slots, task_slots(runner, deployment)), loop)
         self._temp_folder = folder = TempFolder()
         self._downstream = {
             each.name: Downstream(WorkerPool(each, deployment, wants_files=True), loop, folder)
