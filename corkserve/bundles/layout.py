@@ -6,6 +6,7 @@ from pathlib import Path
 
 from corkserve.configuration.environment import home_folder
 
+SUFFIX = ".bundle"  # Of an exported one.
 MANIFEST = "corkserve-bundle.yaml"
 CHECKSUMS = "checksums.json"  # Of every other file.
 SOURCE = "src"

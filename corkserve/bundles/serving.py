@@ -14,6 +14,7 @@ from corkserve.adapters.names import is_valid_name
 from corkserve.bundles import layout
 from corkserve.configuration.bundled import Bundled
 from corkserve.configuration.environment import variable_name
+from corkserve.exceptions import ConfigurationError
 from corkserve.framework.startup.serve_options import Target
 
 if TYPE_CHECKING:
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
 def find_bundle(target: Target) -> Bundle | None:
     """The bundle that a tag or a folder names. A module's attribute comes before a tag."""
     folder = target.working_dir / target.name
+    if folder.suffix == layout.SUFFIX and os.path.isfile(folder):
+        raise ConfigurationError(
+            f"{target.name} is an exported bundle, so run `corkserve import {target.name}`, and "
+            "then name the tag that it prints."
+        )
     is_folder = os.path.isfile(folder / layout.MANIFEST)
     if not (is_folder or _is_tag(target)):
         return None

@@ -10,14 +10,13 @@ from datetime import datetime
 from pathlib import Path
 
 from corkserve.adapters.store import archives, folders
+from corkserve.adapters.store.manifest import MANIFEST as MODEL_MANIFEST
 from corkserve.adapters.store.tags import Tag
 from corkserve.bundles import checksums
-from corkserve.bundles.layout import MANIFEST, root
+from corkserve.bundles.layout import MANIFEST, SUFFIX, root
 from corkserve.bundles.manifest import Manifest, UnreadableBundle, read_manifest
 from corkserve.exceptions import CorkserveException, NotFound
 from corkserve.observability.logs import log
-
-SUFFIX = ".bundle"
 
 
 @dataclass(frozen=True)
@@ -122,6 +121,10 @@ def import_bundle(path: str | os.PathLike[str]) -> Bundle:
         raise NotFound(f"There is no file {archive}, so name one that `corkserve export` wrote.")
     with folders.staging_folder(root()) as unpacked, folders.staging_folder(root()) as staged:
         archives.unpack(archive, unpacked)
+        if (unpacked / MODEL_MANIFEST).is_file():
+            raise UnreadableBundle(
+                f"{archive} is a saved model, so run `corkserve models import {archive}`."
+            )
         if not (unpacked / MANIFEST).is_file():
             raise UnreadableBundle(
                 f"{archive} is not a bundle of corkserve's, so run `corkserve build` on its source."

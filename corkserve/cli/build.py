@@ -112,6 +112,12 @@ def containerize(words: tuple[str, ...], write: Path | None, **given: Any) -> No
     Any other flag, such as --no-cache or --build-arg, goes to the engine.
     """
     tag, flags = _split_tag(words)
+    flags += [f"--{each.lstrip('-')}" for each in given["opt"]]
+    if write is not None and flags:
+        raise click.UsageError(
+            f"--write runs no engine, so nothing would take {shlex.join(flags)}. Check the "
+            "spelling, or give that to the engine when you build the folder."
+        )
     bundle = store.get(tag)
     if given["base_image"]:
         bundle.info.image.base_image = given["base_image"]
@@ -119,7 +125,6 @@ def containerize(words: tuple[str, ...], write: Path | None, **given: Any) -> No
         containers.write_context(bundle, write)
         click.echo(f"Wrote {write / 'Dockerfile'}, and the files that it copies")
     else:
-        flags += [f"--{each.lstrip('-')}" for each in given["opt"]]
         _make_image(bundle, engines.choose_engine(given["backend"]), given["image_tags"], flags)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from corkserve.observability.findings import health
-from corkserve.observability.findings.evidence import duration, ms, percent
+from corkserve.observability.findings.evidence import ENOUGH, duration, ms, percent
 from corkserve.observability.rollouts import RolloutStatus
 from corkserve.observability.snapshot import Finding, MethodStatus, Outcomes, Snapshot, WorkerStatus
 
@@ -76,6 +76,7 @@ def describe_rollout(status: RolloutStatus) -> Iterator[str]:
                 *("-" if each is None else ms(each) for each in times_ms),
             )
         )
+    yield "Since the rollout began:"  # The share may have been another then.
     yield from _table(rows)
     if retries := status.canary.retries:
         yield f"{retries} of the canary's requests were also sent to the stable version."
@@ -150,9 +151,10 @@ def _learned(method: MethodStatus) -> Iterator[str]:
         yield f"Batches in flight in a worker: up to {activity.concurrency} ({setting})"
     if activity.patience_s is not None:
         yield f"Callers hang up after about {ms(1000 * activity.patience_s)}"
-    for group in activity.group_curves:
+    # The first few calls differ in time whatever their groups are.
+    for group in activity.group_curves if activity.recent.calls >= ENOUGH else ():
         cost = f"{ms(group.fixed_ms)} + {ms(group.per_row_ms)} a row"
-        yield f"{group.share:.0%} of rows take {cost}, such as {group.example}"
+        yield f"{group.share:.0%} of rows take {cost} (for example: {group.example})"
 
 
 def _print(finding: Finding) -> None:

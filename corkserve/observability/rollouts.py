@@ -31,6 +31,24 @@ class SideStatus(Struct):
     latency_ms: dict[str, float] = {}  # Of those that succeeded: the mean, and by percentile.
 
 
+class RestartChange(Struct):
+    """A model of which a restarted server would not load the version that is served."""
+
+    served: str  # As "name:version", as are the next.
+    newer: list[str]  # A restart takes the first that is left. Empty if `served` was deleted.
+    is_unwanted: bool  # A rollout has dropped one of those, or `served` was deleted.
+
+    def what(self) -> str:
+        if not self.newer:
+            return f"{self.served} has been deleted, so no new worker and no restart can load it."
+        return f"A restart would load {self.newer[0]}, the newest, and not {self.served}."
+
+    def fix(self) -> str:
+        if not self.newer:
+            return "Import it again, or roll out a version that is saved."
+        return f"To prevent that, run `corkserve models delete {' '.join(self.newer)}`."
+
+
 class RolloutStatus(Struct):
     """The last rollout, under way or ended."""
 
@@ -41,6 +59,7 @@ class RolloutStatus(Struct):
     stable: SideStatus
     canary: SideStatus
     reason: str = ""  # Why it was rolled back.
+    restart_changes: list[RestartChange] = []  # Of the models whose rollouts have ended.
 
     def heading(self) -> str:
         """One or two sentences, for people."""

@@ -1,6 +1,7 @@
 """One server goes through many rollouts. Each test leaves none under way."""
 
 import os
+import re
 import signal
 from collections import Counter
 from pathlib import Path
@@ -58,6 +59,7 @@ def test_the_version_is_in_the_log_the_metrics_and_the_status(server):
     ("words", "cause"),
     [
         (["start", "m:nope"], "There is no model m:nope"),
+        (["start", "m:nope"], "its versions: broken, faulty, first, second, stuck."),
         (["start", "m:first"], "m:first is being served"),
         (["start", "unused"], "no worker asks for unused:latest"),
         (["start", "m:second", "m:faulty"], "Name one version of m"),
@@ -207,7 +209,8 @@ def test_a_promotion_lets_a_stream_end_on_its_version(server, operator, gate):
     workers = server.get("/status.json").json()["workers"]
     assert [each["models"] for each in workers] == [["m:first"], ["m:second"]]
     assert server.metric("corkserve_model_info", version="second", worker_set="2") == 1
-    heading, _, stable, canary = operator.run("share", "100").splitlines()
+    heading, since, _, stable, canary = operator.run("share", "100").splitlines()
+    assert since == "Since the rollout began:"
     assert heading.endswith("m:second gets 100% of the requests.")
     assert (stable.split()[:2], canary.split()[:2]) == (
         ["stable", "m:first"],
@@ -216,13 +219,13 @@ def test_a_promotion_lets_a_stream_end_on_its_version(server, operator, gate):
     # It is longer than a stream's window, so the canary must be granted more.
     assert server.post("/stream", {"count": 100}).text.split() == ["second"] * 100
 
-    assert "restart" not in operator.run("promote")
+    assert not re.search("restart|Warning", operator.run("promote"))
     assert {ask(server) for _ in range(5)} == {"second"}
     held.release()
     assert stream.result().text.split() == ["first"] * 100
     operator.wait_for_end()
     assert len(operator.workers()) == 1 and server.get("/readyz").is_success
-    assert "corkserve rollout start m:first" in operator.run("rollback", exit_code=1)
+    assert "corkserve rollout start m:first --share 100" in operator.run("rollback", exit_code=1)
 
     pid = server.post("/pid").json()
     rounds = server.log.count("All workers have been replaced")

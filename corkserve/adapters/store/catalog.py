@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
@@ -29,6 +30,8 @@ from corkserve.configuration.bundled import served_bundle
 from corkserve.configuration.conventions import conventions
 from corkserve.exceptions import CorkserveException, InvalidArgument, NotFound
 from corkserve.observability.logs import log
+
+_VERSIONS_SHOWN = 10
 
 observers: list[Callable[[Tag], None]] = []  # Told of each tag that is found, for a build.
 
@@ -80,15 +83,27 @@ def _versions(name: str) -> dict[str, Path]:
 def _latest(name: str) -> str:
     if version := served_bundle().latest.get(name):
         return version
+    if not (candidates := _newest_first(name)):
+        raise _not_found(Tag(name))
+    return candidates[0]
+
+
+def ahead_of(name: str, version: str) -> list[str] | None:
+    """The versions that `latest` takes before this one, in that order. None if it is not saved."""
+    if version not in _versions(name):
+        return None
+    return [*itertools.takewhile(lambda each: each != version, _newest_first(name))]
+
+
+def _newest_first(name: str) -> list[str]:
+    """The versions that `latest` chooses from."""
     candidates = []
     for root in folders.all_roots():
         for folder in folders.marked_latest(root, name) or folders.versions_in(root, name):
             # One that is unreadable is an error, since it may be the newest.
             with contextlib.suppress(FileNotFoundError):  # Deleted just now.
                 candidates.append((read_manifest(folder).creation_time, folder.name))
-    if not candidates:
-        raise _not_found(Tag(name))
-    return max(candidates)[1]
+    return [*dict.fromkeys(version for _, version in sorted(candidates, reverse=True))]
 
 
 def _open(folder: Path) -> Model:
@@ -100,6 +115,13 @@ def _open(folder: Path) -> Model:
 
 def _not_found(tag: Tag) -> NotFound:
     places = " or ".join(map(str, folders.all_roots()))
+    if saved := sorted(_versions(tag.name)):
+        more = len(saved) - _VERSIONS_SHOWN
+        rest = f" and {more} more, which `corkserve models list` shows" if more > 0 else ""
+        return NotFound(
+            f"There is no model {tag} in {places}, so save it first, or pick one of its versions: "
+            f"{', '.join(saved[:_VERSIONS_SHOWN])}{rest}."
+        )
     return NotFound(
         f"There is no model {tag} in {places}, so save it first, pick one from `corkserve models "
         "list`, or set CORKSERVE_HOME to the home that has it."

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from corkserve.adapters.legacy.runnable import Runnable
 from corkserve.adapters.legacy.runner import Runner
@@ -18,6 +18,14 @@ from corkserve.adapters.store.manifest import ModelInfo
 from corkserve.adapters.store.tags import Tag
 from corkserve.exceptions import ConfigurationError, InvalidArgument, UnsupportedFeature
 from corkserve.runners import loaded_models
+
+if TYPE_CHECKING:
+
+    class SavedTag(Tag):
+        """A `Tag` that has a version, as every saved model's does."""
+
+        version: str
+
 
 CUSTOM_OBJECTS = "custom_objects.pkl"
 
@@ -54,8 +62,8 @@ class Model:
         self._folder = Path(folder)
 
     @property
-    def tag(self) -> Tag:
-        return self.info.tag
+    def tag(self) -> SavedTag:
+        return cast("SavedTag", self.info.tag)
 
     @property
     def creation_time(self) -> datetime:

@@ -9,7 +9,7 @@ import functools
 import gc
 import math
 import ssl
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any
 from urllib.parse import quote
@@ -31,10 +31,12 @@ from corkserve.framework.server.memory import reuse_freed_memory
 from corkserve.framework.web import Middleware
 from corkserve.runners.deployment import Deployment
 from corkserve.runners.processes.child import Control
+from corkserve.runners.processes.supervised_process import within
 from corkserve.runners.rpc.credentials import tls_failure
 
 # The default, 700, is a few dozen requests in flight, which would set off a collection each turn.
 _YOUNG_OBJECTS = 20_000
+_POOLS_CHECK_S = 1.0  # A promotion or an unload may drop a pool whose workers never connect.
 
 
 class SupervisedServer(uvicorn.Server):
@@ -117,11 +119,16 @@ async def _serve(
     deployment: Deployment,
     control: Control,
 ) -> None:
-    async def report_ready() -> None:
-        for name, pool in list(api.request_path.pools.items()):
+    def unconnected() -> Iterator[asyncio.Event]:
+        for name, pool in api.request_path.pools.items():
             # Runner servers may be started later, and models be loaded later. /readyz tells.
-            if deployment.reaches(name) and name not in deployment.remotes:
-                await pool.all_connected.wait()
+            is_needed = deployment.reaches(name) and name not in deployment.remotes
+            if is_needed and not pool.all_connected.is_set():
+                yield pool.all_connected
+
+    async def report_ready() -> None:
+        while connected := next(unconnected(), None):
+            await within(_POOLS_CHECK_S, connected.wait())
         gc.freeze()  # A full collection over everything imported would stall every request.
         gc.set_threshold(_YOUNG_OBJECTS)
         control.ready(functools.partial(server.stop, settings.shutdown_delay_s))

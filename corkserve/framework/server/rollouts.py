@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import importlib
 import pickle
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -16,8 +17,9 @@ from corkserve.framework.application import Application
 from corkserve.framework.server.health import HealthChecker
 from corkserve.observability.logs import log
 from corkserve.observability.metrics import identity_labels
-from corkserve.observability.registry import MmapRegistry
-from corkserve.observability.rollouts import SIDES, SideMetrics
+from corkserve.observability.registry import MmapRegistry, Series
+from corkserve.observability.rollouts import SIDES, RestartChange, RolloutStatus, SideMetrics
+from corkserve.runners import pin_files
 from corkserve.runners.client.pool import WorkerPool
 from corkserve.runners.client.request import Starter
 from corkserve.runners.deployment import Deployment
@@ -33,6 +35,7 @@ from corkserve.runners.rollouts.messages import (
     Sockets,
 )
 
+CATALOG = "corkserve.adapters.store.catalog"
 _READY_CHECK_S = 1.0
 _DRAIN_CHECK_S = 0.05
 
@@ -94,6 +97,29 @@ class Rollouts:
         if isinstance(answer, CorkserveException):
             raise answer
         return answer
+
+    async def status(self, rollout: Rollout, totals: Mapping[Series, list[float]]) -> RolloutStatus:
+        """`totals` are those of all registries, with the unnamed series."""
+        status = rollout.status(totals)
+        status.restart_changes = await asyncio.to_thread(self._restart_changes, rollout)
+        return status
+
+    def _restart_changes(self, rollout: Rollout) -> list[RestartChange]:
+        names = {tag.partition(":")[0] for tag in rollout.dropped}
+        if rollout.is_under_way:
+            names -= rollout.asked.versions.keys()
+        changes = []
+        for name, version in pin_files.read(self._deployment.folder).items():
+            if name not in names:
+                continue
+            # A store that cannot be read must not take the status with it.
+            with contextlib.suppress(CorkserveException, OSError):
+                ahead = importlib.import_module(CATALOG).ahead_of(name, version)
+                newer = [f"{name}:{each}" for each in ahead or ()]
+                if newer or ahead is None:
+                    is_unwanted = not newer or not rollout.dropped.isdisjoint(newer)
+                    changes.append(RestartChange(f"{name}:{version}", newer, is_unwanted))
+        return changes
 
     async def why_canary_is_not_ready(self) -> str | None:
         if self.canary is None:

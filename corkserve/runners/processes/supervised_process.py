@@ -17,7 +17,7 @@ from typing import Any
 from corkserve.observability.logs import log
 from corkserve.observability.registry import MmapRegistry
 from corkserve.observability.restarts import RestartMetrics
-from corkserve.runners.processes import crash_loops
+from corkserve.runners.processes import crash_loops, start_failures
 from corkserve.runners.processes.launcher import LocalProcess, StartFailure
 from corkserve.runners.processes.plan import ProcessPlan
 
@@ -44,6 +44,7 @@ class SupervisedProcess:
         self.plan = plan
         self.report: Any = None  # What the last process to become ready has reported.
         self.restart_failure: StartFailure | None = None  # Until a process is ready again.
+        self.is_dropped = False  # It only finishes what it was sent, and is then stopped.
         self._launch = functools.partial(LocalProcess.start, plan, listener, run_folder)
         self._restarts = RestartMetrics(registry, plan.labels) if registry else None
         self._alive: set[LocalProcess] = set()  # Also those that are starting or retiring.
@@ -76,6 +77,8 @@ class SupervisedProcess:
     async def rolling_restart(self, grace_s: float) -> bool:
         """Start a new process, and then stop the old one. Returns False if the new one failed."""
         async with self._start_lock:
+            if self.is_dropped:
+                return True
             old = self._serving
             try:
                 await self._start()
@@ -113,20 +116,27 @@ class SupervisedProcess:
         try:
             process = await self._launch()
         except OSError as error:  # Out of memory, processes or descriptors, which may pass.
+            self._report_start("could not be launched")
             raise StartFailure(f"{self.plan.name} could not be launched: {error}.") from None
         self._alive.add(process)
         if self._is_stopped:  # That happened during the launch, which `stop` could not see.
             process.kill()
         try:
             report = await process.ready()
-        except StartFailure:
+        except StartFailure as failure:
+            self._report_start(failure.cause)
             await process.ended()
             self._alive.discard(process)
             raise
         self._serving, self._serving_since_s = process, time.monotonic()
         self.report, self.restart_failure = report, None
+        self._report_start(None)
         self._is_serving.set()
         return report
+
+    def _report_start(self, cause: str | None) -> None:
+        if self.plan.socket_path is not None and not self._is_stopped:
+            start_failures.write(self.plan.socket_path, cause)
 
     async def _restart_on_exit(self) -> None:
         deaths = 0

@@ -117,6 +117,8 @@ class RevisionKeeper:
 
     async def _publish(self, request: Publish, channel: Channel) -> None:
         dropped, self._published = self._published - request.sockets, request.sockets
+        for path in dropped & self._workers.keys():
+            self._workers[path].is_dropped = True
         number = await self.switch_to(request.revision)
         channel.send(SWITCHED)
         if dropped:

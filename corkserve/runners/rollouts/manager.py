@@ -110,7 +110,7 @@ class RolloutManager:
             plan.env[ROLLOUT_VARIABLE] = json.dumps([number, is_second, sockets])
             _pin(plan, {**_pins_of(self._stable[place].plan), **asked.versions})
         self._canary = {place: self._keeper.add(plan) for place, plan in plans.items()}
-        rollout = Rollout(number, asked, old_versions, sockets)
+        rollout = Rollout(number, asked, old_versions, sockets, last.dropped if last else frozenset())
         log.info("Rollout %d: loading %s in %s.", number, _tags(asked.versions), ", ".join(runners))
         self._watching = self._spawn(self._watch(rollout, list(self._canary.values())))
         return await self._publish(rollout)
@@ -194,6 +194,11 @@ class RolloutManager:
 
         self._watching.cancel()
         self._canary = {}
+        for worker in dropped:
+            worker.is_dropped = True
+        versions = rollout.old_versions if rollout.state == "promoted" else rollout.asked.versions
+        tags = rollout.dropped.union(pin_files.as_tags(versions))
+        rollout = dataclasses.replace(rollout, dropped=tags)
         await self._publish(rollout)
         self._spawn(retire(self._revision_number))
         return rollout

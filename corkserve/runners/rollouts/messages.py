@@ -58,6 +58,7 @@ class Rollout:
     asked: Start
     old_versions: Mapping[str, str]
     sockets: Sockets  # The canary's own, and those of the runners that it shares.
+    dropped: frozenset[str]  # The tags that this rollout or an earlier one rolled back or replaced.
     state: Literal["loading", "serving", "promoted", "rolled back"] = "loading"
     reason: str = ""
     detail: str = ""

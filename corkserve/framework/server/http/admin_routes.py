@@ -89,7 +89,11 @@ class AdminRoutes:
     async def _as_admin(self, handler: _Handler, request: Request) -> Response:
         token = self._path.deployment.settings.server.admin_token
         if token is None:
-            text = "This server cannot be changed or profiled: it has no api_server.admin_token."
+            text = (
+                "This server cannot be changed or profiled: it has no api_server.admin_token. "
+                "Start it with CORKSERVE_CONFIG_OPTIONS=api_server.admin_token=SECRET in its "
+                "environment. Only the commands that call it read CORKSERVE_ADMIN_TOKEN."
+            )
             return _json({"error": text}, 403)
         try:
             check_admin(token, dict(request.headers.raw))

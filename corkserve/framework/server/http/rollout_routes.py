@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import importlib
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -15,12 +13,11 @@ from corkserve.exceptions import CorkserveException, InvalidArgument
 from corkserve.framework.rollouts import why_no_rollouts
 from corkserve.framework.server.http.asgi import read_body
 from corkserve.framework.server.request_path import RequestPath
-from corkserve.framework.server.rollouts import Rollouts
+from corkserve.framework.server.rollouts import CATALOG, Rollouts
 from corkserve.observability.registry import read_registries
 from corkserve.runners.pin_files import as_tags
-from corkserve.runners.rollouts.messages import Promote, RollBack, SetShare, Start
+from corkserve.runners.rollouts.messages import Promote, RollBack, Rollout, SetShare, Start
 
-_CATALOG = "corkserve.adapters.store.catalog"
 _Ratio = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
@@ -68,21 +65,24 @@ async def answer(path: RequestPath, action: str, request: Request) -> dict[str, 
         return {"rollout": None}
     else:
         rollout = last
-    detail = rollout.detail
+    folder = path.deployment.metrics_folder
+    totals = await asyncio.to_thread(read_registries, folder, with_unnamed=True)
+    status, detail = await rollouts.status(rollout, totals), rollout.detail
     if rollout.state == "serving" and (why := await rollouts.why_canary_is_not_ready()):
         detail = f"The canary gets no requests while it is not ready. {why}"
     elif rollout.state == "serving" and path.application.mounts:
         detail = "Mounted apps and commands stay on the stable side until a promotion."
-    elif not rollout.is_under_way:
-        kept = rollout.asked.versions if rollout.state == "promoted" else rollout.old_versions
-        detail = "\n".join([detail, *await asyncio.to_thread(_changes_at_restart, kept)]).strip()
-    folder = path.deployment.metrics_folder
-    totals = await asyncio.to_thread(read_registries, folder, with_unnamed=True)
-    return {"rollout": rollout.status(totals), "detail": detail}
+    elif action == "promote" and not status.canary.latency_ms:  # Only successes are timed.
+        detail = (
+            "Warning: the canary had answered no request with success, so it may not work. "
+            + _way_back(rollout)
+        )
+    changes = (f"{each.what()} {each.fix()}" for each in status.restart_changes)
+    return {"rollout": status, "detail": "\n".join([detail, *changes]).strip()}
 
 
 def _find_versions(tags: list[str]) -> dict[str, str]:
-    catalog, versions = importlib.import_module(_CATALOG), dict[str, str]()
+    catalog, versions = importlib.import_module(CATALOG), dict[str, str]()
     for tag in tags:
         folder = catalog.locate(tag)
         if versions.setdefault(folder.parent.name, folder.name) != folder.name:
@@ -90,17 +90,11 @@ def _find_versions(tags: list[str]) -> dict[str, str]:
     return versions
 
 
-def _changes_at_restart(served: Mapping[str, str]) -> list[str]:
-    """A sentence for each model whose newest version is not the one that is served."""
-    newest = {}
-    with contextlib.suppress(CorkserveException):  # It has been deleted.
-        newest = _find_versions([*served])
-    return [
-        f"A restart would load {name}:{version}, the newest, and not {name}:{served[name]}. To "
-        f"prevent that, run `corkserve models delete {name}:{version}`."
-        for name, version in newest.items()
-        if served.get(name, version) != version
-    ]
+def _way_back(promoted: Rollout) -> str:
+    return (
+        f"To go back, run `corkserve rollout start {' '.join(as_tags(promoted.old_versions))} "
+        "--share 100`, and then `corkserve rollout promote`."
+    )
 
 
 def _under_way(rollouts: Rollouts) -> int:
@@ -110,7 +104,5 @@ def _under_way(rollouts: Rollouts) -> int:
     if last is not None:
         text += f" Rollout {last.number} was {last.state}."
     if last is not None and last.state == "promoted":
-        text += (
-            f" To go back, run `corkserve rollout start {' '.join(as_tags(last.old_versions))}`."
-        )
+        text += f" {_way_back(last)}"
     raise CorkserveException(text, error_code=409)
