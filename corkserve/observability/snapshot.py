@@ -256,6 +256,11 @@ class WorkerStatus(Struct):
     models: list[str] = []  # Each as NAME:VERSION.
     rollout: int = 0  # The number of the rollout that started it, if one did.
     is_canary: bool = False
+    start_failure: str | None = None  # If its last start failed, how: "raised KeyError".
+
+    @property
+    def cannot_start(self) -> bool:
+        return self.start_failure is not None and self.state in ("starting", "crash loop")
 
     @property
     def name(self) -> str:

@@ -72,6 +72,13 @@ def test_write_needs_no_engine_and_copies_only_what_is_there(tmp_path):
     assert "is in use" in error_of("containerize", "greeter", "--write", folder)
 
 
+@pytest.mark.parametrize("flag", ["--base-imgae=a:1", "--opt=no-cache"])
+def test_write_refuses_flags_that_only_an_engine_would_take(tmp_path, flag):
+    result = invoke("containerize", "greeter", "--write", tmp_path / "context", flag)
+    assert result.exit_code == 2 and "--write runs no engine" in result.output
+    assert not (tmp_path / "context").exists()
+
+
 def test_users_text_stays_text(tmp_path):
     info = bentos.get("greeter").info
     info.labels = {"note": 'a "b" $HOME\nUSER root\\'}

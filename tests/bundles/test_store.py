@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from corkserve import bentos
+from corkserve import bentos, models
 from corkserve.bundles.layout import MANIFEST
 from corkserve.bundles.serving import find_bundle
 from corkserve.framework.startup.serve_options import Target
@@ -140,3 +140,12 @@ def test_a_damaged_bundle_is_skipped_in_a_list_and_can_be_deleted(folder, caplog
 def test_a_modules_attribute_comes_before_a_tag(tmp_path, files, target, is_bundle):
     found = find_bundle(Target(target, write(tmp_path, files)))
     assert (found is not None) == is_bundle
+
+
+def test_an_archive_that_is_given_to_the_wrong_command_gets_the_right_one(tmp_path):
+    archive = bentos.export_bento("greeter", tmp_path)
+    assert f"`corkserve import {archive}`" in error_of("serve", archive, "--port=0")
+    with models.create("lone:v1"):
+        pass
+    archive = models.export_model("lone", tmp_path)
+    assert f"`corkserve models import {archive}`" in error_of("import", archive)

@@ -13,6 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from corkserve.cli import main
+from corkserve.cli.doctor_report import print_report
 from corkserve.configuration.resolve import resolve
 from corkserve.framework import snapshots
 from corkserve.framework.startup import startup_report
@@ -22,7 +23,7 @@ from corkserve.observability.findings import diagnose
 from corkserve.observability.findings.composition import at_the_cap, no_gain
 from corkserve.observability.findings.load import overload
 from corkserve.observability.findings.overlap import could_overlap
-from corkserve.observability.snapshot import Activity, Curve, Recent
+from corkserve.observability.snapshot import Activity, Curve, GroupCurve, Recent, Snapshot
 from tests.support import loading
 from tests.support.loading import callers
 from tests.support.serving import serve_source, wait_until
@@ -281,6 +282,14 @@ def test_overlap_is_advised_while_neither_host_nor_device_is_busy(host_s, gpu_bu
     assert next((each.title for each in found), None) == title
 
 
+@pytest.mark.parametrize(("calls", "is_shown"), [(2, False), (20, True)])
+def test_doctor_tells_of_groups_costs_only_after_enough_calls(capsys, calls, is_shown):
+    method, curves = described(), [GroupCurve("no options", 0.48, 4.5, 0)]
+    method.activity = Activity(recent=Recent(calls=calls), group_curves=curves)
+    print_report(Snapshot("s", "1", [method]))
+    assert ("48% of rows" in capsys.readouterr().out) == is_shown
+
+
 def test_doctor_names_the_options_that_change_the_cost(server):
     def is_told():
         for steps in (1, 10) * 8:
@@ -290,7 +299,7 @@ def test_doctor_names_the_options_that_change_the_cost(server):
 
     wait_until(is_told)
     told = CliRunner().invoke(main, ["doctor", server.url]).output
-    assert "a row, such as steps=10, style=..." in told and "private" not in told
+    assert "a row (for example: steps=10, style=...)" in told and "private" not in told
     server.wait_for_metric("corkserve_group_rows_ratio", pytest.approx(1), method_name="stepped")
 
 

@@ -205,7 +205,8 @@ def test_with_no_token_nothing_can_change_and_an_app_keeps_its_own_status():
         def ping(self) -> None: ...
 
     with TestClient(Mounted.to_asgi()) as client:
-        assert client.post("/corkserve/batching", json={}, headers=TOKEN).status_code == 403
+        refusal = client.post("/corkserve/batching", json={}, headers=TOKEN)
+        assert refusal.status_code == 403 and "CORKSERVE_CONFIG_OPTIONS=api_server" in refusal.text
         assert client.get("/status").text == "mine"
         assert "<title>Status" in client.get("/corkserve/status").text
         (finding,) = client.get("/status.json").json()["findings"]

@@ -12,6 +12,7 @@ from tests.support.serving import PATIENCE_S
 from tests.support.status import findings_of, snapshot_of
 
 MOST_ROUNDS = 3  # Advice that doubles a setting may have to be taken again.
+_OF_MISSING_WORKERS = ("worker_silent", "worker_cannot_start")
 
 
 def follows(finding_id):
@@ -31,7 +32,7 @@ class Advice:
 
     def read(self, server, says, name="run"):
         """The settings as `doctor` prints them. `says` is the part of its advice to be followed."""
-        found = findings_of(server, name, may_be_silent=self.id == "worker_silent")
+        found = findings_of(server, name, may_be_silent=self.id in _OF_MISSING_WORKERS)
         assert self.id in found, found
         finding = found[self.id]
         assert says in finding["fix"]

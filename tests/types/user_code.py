@@ -132,3 +132,7 @@ def set_up() -> ASGIApp:
         pass
 
     return Front.to_asgi()
+
+
+def version_of(model: corkserve.models.Model) -> str:
+    return model.tag.version

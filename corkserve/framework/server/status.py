@@ -26,7 +26,7 @@ from corkserve.observability.snapshot import (
 )
 from corkserve.runners.client.control import ask_all
 from corkserve.runners.client.pool import WorkerPool
-from corkserve.runners.processes import crash_loops
+from corkserve.runners.processes import crash_loops, start_failures
 
 if TYPE_CHECKING:
     from corkserve.framework.server.rollouts import Rollouts
@@ -85,7 +85,7 @@ async def _add_rollout(
 ) -> None:
     if (last := rollouts.last) is None:
         return
-    snapshot.rollout = last.status(totals)
+    snapshot.rollout = await rollouts.status(last, totals)
     for worker in snapshot.workers:
         worker.rollout = rollouts.started_by[worker.runner]
     for pool in rollouts.canary.own_pools if rollouts.canary else ():
@@ -151,6 +151,8 @@ def _workers(pool: WorkerPool, answers: list[WorkerStatus | None]) -> Iterator[W
             missing.append(worker := WorkerStatus(pool.name, index, "silent"))
             if not pool.links.is_up(socket):
                 worker.state = "crash loop" if crash_loops.read([socket]) else "starting"
+        for worker in (each for each in ready + missing if each.index == index):
+            worker.start_failure = start_failures.read(socket)
     yield from sorted(ready + missing, key=lambda each: each.index or 0)
     if not pool.paths:
         for _ in range(len(pool.connections) - len(ready)):

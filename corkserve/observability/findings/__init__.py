@@ -47,7 +47,7 @@ _OVERLOADS = {"overload", "callers_hang_up"}
 _ALTERNATIVES = {"at_the_cap", "could_overlap", "no_gain"}
 # Each of these says why requests are refused.
 _REFUSALS = {*_OVERLOADS, "bursts_refused", "slots_full", "target_too_low", "worker_silent"}
-_REFUSALS |= {"limit_refuses", "starved_by_limit"}
+_REFUSALS |= {"limit_refuses", "starved_by_limit", "worker_cannot_start"}
 
 
 def diagnose(snapshot: Snapshot) -> list[Finding]:

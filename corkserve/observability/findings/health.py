@@ -8,7 +8,14 @@ from corkserve.observability import PERIOD_S
 from corkserve.observability.findings.evidence import ENOUGH, REFUSED_SHARE, duration, percent
 from corkserve.observability.snapshot import ErrorCount, Finding, Health, Outcomes, Snapshot
 
-IDS = ("calls_fail", "worker_silent", "worker_restarted", "requests_refused")
+IDS = (
+    "calls_fail",
+    "worker_silent",
+    "worker_restarted",
+    "requests_refused",
+    "worker_cannot_start",
+    "reload_failed",
+)
 _FAILING_SHARE = 0.01
 _FIXES = {
     "DeadlineExceeded": "They outlasted traffic.timeout. Raise it, or add workers if they waited.",
@@ -80,10 +87,50 @@ def _failures(name: str, outcomes: Outcomes, snapshot: Snapshot) -> Finding:
     )
 
 
+def starts_fail(snapshot: Snapshot) -> Iterator[Finding]:
+    failed = (each for each in snapshot.workers if each.start_failure)
+    for worker in {(each.runner, each.cannot_start): each for each in failed}.values():
+        if worker.cannot_start:
+            yield Finding(
+                "worker_cannot_start",
+                "warning",
+                worker.runner,
+                "A worker cannot start",
+                f"{worker.name} ended, and the last process to take its place "
+                f"{worker.start_failure} while starting.",
+                "The server's log has the error. Fix its cause. The server keeps trying, and "
+                "SIGHUP makes it try at once.",
+            )
+        else:
+            yield Finding(
+                "reload_failed",
+                "warning",
+                worker.runner,
+                "A reload failed",
+                f"The process that was to replace {worker.name} {worker.start_failure} while "
+                "starting. The old one keeps serving, but if it dies, another may fail too.",
+                "The server's log has the error. Fix its cause, and send SIGHUP again.",
+            )
+
+
+def restart_changes_version(snapshot: Snapshot) -> Iterator[Finding]:
+    for change in snapshot.rollout.restart_changes if snapshot.rollout else ():
+        yield Finding(
+            "restart_changes_version",
+            "warning" if change.is_unwanted else "note",
+            "api_server",
+            f"A restart would not serve {change.served}",
+            change.what(),
+            change.fix(),
+        )
+
+
 def workers_silent(snapshot: Snapshot) -> Iterator[Finding]:
     named = set()
     for method in snapshot.methods:
         missing = method.workers - method.activity.workers if method.activity else 0
+        stable = (w for w in snapshot.workers if w.runner == method.runner and not w.is_canary)
+        missing -= sum(each.cannot_start for each in stable)
         if missing > 0 and method.runner not in named:
             named.add(method.runner)
             yield Finding(
@@ -99,7 +146,7 @@ def workers_silent(snapshot: Snapshot) -> Iterator[Finding]:
 
 def workers_restarted(snapshot: Snapshot) -> Iterator[Finding]:
     restarts = dict(snapshot.other_restarts)
-    for worker in snapshot.workers:
+    for worker in (each for each in snapshot.workers if not each.cannot_start):
         count, at = restarts.get(worker.runner, (0, 0))
         latest = max(at or 0, worker.restarted_at or 0)
         restarts[worker.runner] = count + (worker.restarts or 0), latest
@@ -135,4 +182,4 @@ def _refuses(outcomes: Outcomes) -> bool:
     return outcomes.refused >= max(ENOUGH, REFUSED_SHARE * outcomes.requests)
 
 
-CHECKS = (calls_fail, workers_silent, workers_restarted)
+CHECKS = (starts_fail, calls_fail, workers_silent, workers_restarted, restart_changes_version)

@@ -1,7 +1,7 @@
 "use strict";
 // Everything from the server goes into the page as text, never as markup.
 const HEIGHT = 170, LEFT = 44, TOP = 12, BOTTOM = 146;
-const HEALTH_FINDINGS = ["calls_fail", "worker_silent", "worker_restarted", "requests_refused"];
+const HEALTH_FINDINGS = ["calls_fail", "worker_silent", "worker_restarted", "requests_refused", "worker_cannot_start", "reload_failed"];
 const VERDICTS = { healthy: "good", degraded: "warning", failing: "bad", unknown: "" };
 let period;  // What every tile and chart covers: its last second, and its length.
 

@@ -161,6 +161,6 @@ def main() -> None:
     try:
         pickle.loads(entry)(control)
     except BaseException as error:
-        control.report(FAILED, describe_failure(error))
+        control.report(FAILED, (type(error).__name__, describe_failure(error)))
         flush_logs()
         os._exit(1)  # Threads that the failed start left behind must not keep it alive.

@@ -38,6 +38,7 @@ class StartFailure(CorkserveException):
     """A process could not start. The text is all that the user needs to see."""
 
     socket_path: str | None = None  # Of that process, if it is one of several.
+    cause = "failed"  # Such as "raised KeyError". It holds no text of the user's code.
 
 
 class LocalProcess:
@@ -129,13 +130,16 @@ class LocalProcess:
             size = int.from_bytes(await self._reader.readexactly(8), "little")
             status, value = pickle.loads(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
-            raise StartFailure(f"{self._name} {await self.ended()} while starting.") from None
+            how = await self.ended()
+            raise _failure(f"{self._name} {how} while starting.", how) from None
         finally:
             # Close it only then, since a child takes a closed socket for the supervisor's death.
             self._end.add_done_callback(lambda _: self._writer.close())
         if status != READY:
-            is_traceback = "\n" in value and value.startswith("Traceback")
-            raise StartFailure(f"{self._name} could not start.\n{value}" if is_traceback else value)
+            type_name, text = value
+            if "\n" in text and text.startswith("Traceback"):
+                text = f"{self._name} could not start.\n{text}"
+            raise _failure(text, f"raised {type_name}")
         self._can_drain = True
         return value
 
@@ -197,6 +201,12 @@ class LocalProcess:
             from prometheus_client.multiprocess import mark_process_dead
 
             mark_process_dead(self.pid, self._user_metrics)  # type: ignore[no-untyped-call]
+
+
+def _failure(text: str, cause: str) -> StartFailure:
+    failure = StartFailure(text)
+    failure.cause = cause
+    return failure
 
 
 def _nameless_file() -> IO[bytes]:

@@ -110,7 +110,9 @@ class RolloutManager:
             plan.env[ROLLOUT_VARIABLE] = json.dumps([number, is_second, sockets])
             _pin(plan, {**_pins_of(self._stable[place].plan), **asked.versions})
         self._canary = {place: self._keeper.add(plan) for place, plan in plans.items()}
-        rollout = Rollout(number, asked, old_versions, sockets, last.dropped if last else frozenset())
+        rollout = Rollout(
+            number, asked, old_versions, sockets, last.dropped if last else frozenset()
+        )
         log.info("Rollout %d: loading %s in %s.", number, _tags(asked.versions), ", ".join(runners))
         self._watching = self._spawn(self._watch(rollout, list(self._canary.values())))
         return await self._publish(rollout)
