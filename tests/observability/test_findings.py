@@ -9,6 +9,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 
@@ -283,8 +284,9 @@ def test_overlap_is_advised_while_neither_host_nor_device_is_busy(host_s, gpu_bu
 
 
 @pytest.mark.parametrize(("calls", "is_shown"), [(2, False), (20, True)])
-def test_doctor_tells_of_groups_costs_only_after_enough_calls(capsys, calls, is_shown):
-    method, curves = described(), [GroupCurve("no options", 0.48, 4.5, 0)]
+def test_doctor_tells_of_groups_costs_only_after_enough_calls(server, capsys, calls, is_shown):
+    method = msgspec.json.decode(server.get("/status.json").content, type=Snapshot).methods[0]
+    curves = [GroupCurve("no options", 0.48, 4.5, 0)]
     method.activity = Activity(recent=Recent(calls=calls), group_curves=curves)
     print_report(Snapshot("s", "1", [method]))
     assert ("48% of rows" in capsys.readouterr().out) == is_shown
