@@ -29,7 +29,8 @@ Kind = Literal["counter", "gauge", "latest", "shared", "histogram", "ring"]
 RING_CELLS = PERIOD_S + 10
 
 _ENDS_WITH_ITS_WRITER = ("gauge", "ring")
-_PAGE_BYTES = 64 * 1024
+# Each page holds a descriptor. One has room for the rings of about 100 pairs of route and status.
+_PAGE_BYTES = 256 * 1024
 _CELL_BYTES = 8
 _RESTORE_WAIT_S = 2.0
 
@@ -171,7 +172,7 @@ def read_registries(folder: Path, *, with_unnamed: bool = False) -> dict[Series,
     """Every series, combined over all processes."""
     totals: dict[Series, list[float]] = {}
     for index, cells, is_live in _read_files(folder):
-        for series, offset in _parse_index(index):
+        for series, offset in index:
             first, count = offset // _CELL_BYTES, series.cell_count
             has_ended = not is_live and series.kind in _ENDS_WITH_ITS_WRITER
             if has_ended or not (series.names or with_unnamed) or first + count > len(cells):
@@ -182,15 +183,16 @@ def read_registries(folder: Path, *, with_unnamed: bool = False) -> dict[Series,
     return totals
 
 
-def _read_files(folder: Path) -> list[tuple[bytes, memoryview[float], bool]]:
+def _read_files(folder: Path) -> list[tuple[list[tuple[Series, int]], memoryview[float], bool]]:
     """Each registry's index and cells, and whether its process is alive."""
     found = []
     try:
         for index_path in sorted(folder.glob("*.index")):
-            index = index_path.read_bytes()
+            index = list(_parse_index(index_path.read_bytes()))
+            used_bytes = max((offset + each.size_bytes for each, offset in index), default=0)
             with index_path.with_suffix(".values").open("rb") as file:
                 is_live = bool(index) and not _try_lock(file.fileno(), fcntl.LOCK_SH)
-                data = memoryview(file.read())
+                data = memoryview(file.read(used_bytes))
             found.append((index, data[: len(data) - len(data) % _CELL_BYTES].cast("d"), is_live))
     except FileNotFoundError:  # They are being deleted. Part of a sum would look like a reset.
         return []

@@ -149,7 +149,7 @@ def test_a_ledger_on_a_full_disk_counts_on_and_stays_readable(private):
             ledger.series("size", "histogram", "", {"n": str(n)}, range(200))[-1] += 1
         print(*{cells[-1] for cells in read_registries(folder).values()})
     """
-    command = [*on_tmpfs(private, "size=100k"), "-c", script, str(private)]
+    command = [*on_tmpfs(private, "size=300k"), "-c", script, str(private)]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.stdout == "1.0\n", ended.stderr
     assert ended.stderr.count("metrics will be missing") == 1

@@ -44,7 +44,7 @@ def test_a_successor_counts_on_in_the_same_files(tmp_path):
 def test_series_beyond_the_first_page_keep_cells_of_their_own(tmp_path):
     ledger = MmapRegistry(tmp_path)
     for n in range(100):
-        ledger.series("size", "histogram", "", {"n": str(n)}, range(200))[-1] = n
+        ledger.series("size", "histogram", "", {"n": str(n)}, range(800))[-1] = n
     assert values(tmp_path, "size_sum") == list(range(100))
 
 
