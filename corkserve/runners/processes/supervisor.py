@@ -141,7 +141,7 @@ class Supervisor:
         if self._on_serving is not None:
             self._on_serving(url)
         await asyncio.to_thread(remove_dead_folders, folder.path.parent)  # Start-up is over.
-        await self._restart_on_request(folder.path)
+        await self._restart_on_request(folder.path, plan.dependencies is not None)
 
     def _add(
         self, folder: RunFolder, registry: MmapRegistry, plan: ProcessPlan
@@ -169,7 +169,7 @@ class Supervisor:
             planner.kill()
         return plan
 
-    async def _restart_on_request(self, folder: Path) -> None:
+    async def _restart_on_request(self, folder: Path, has_rollouts: bool) -> None:
         manager = next((each for each in self._processes if each.plan.manages_workers), None)
         while await self._wants_restart.wait():
             self._wants_restart.clear()
@@ -184,8 +184,9 @@ class Supervisor:
             if manager is not None:
                 manager.restart_workers()
                 continue
-            # One that has yet to start, as a canary may, has nothing to replace.
-            workers = [p for p in self._processes if p.plan.is_worker and p.has_started]
+            workers = [process for process in self._processes if process.plan.is_worker]
+            if has_rollouts:  # A canary that is still loading may hang, and hold up the rest.
+                workers = [process for process in workers if process.has_started]
             for process in sorted(workers, key=lambda process: -process.plan.stop_rank):
                 if not await process.rolling_restart(self._grace_s):
                     break

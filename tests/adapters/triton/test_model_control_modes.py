@@ -163,7 +163,7 @@ def test_polling_follows_the_repository(tmp_path):
         assert (answer(server, "m"), states(server, "leaving")) == (1, [])
         write_version(tmp_path / "m", 3)
         wait_until(lambda: answer(server, "m") == 3)
-        assert server.log.count("cannot be loaded") == server.log.count("Loaded coming") == 1
+        assert server.log.count("cannot be loaded") == server.log.count("Loaded coming,") == 1
 
 
 @full
