@@ -47,7 +47,7 @@ svc = bentoml.Service("ranker", runners=[similarity])
 
 
 @svc.api(input=JSON.from_sample(Question(query="cork", texts=["corks", "bottle"])), output=JSON())
-def rank(question: Question) -> list[dict]:
+def rank(question: Question) -> list[dict[str, object]]:
     """The texts, with the one most like the query first."""
     scores = similarity.score.run([question.query] * len(question.texts), question.texts)
     ranked = sorted(zip(scores, question.texts, strict=True), reverse=True)

@@ -114,6 +114,7 @@ def test_a_server_on_ray_does_all_that_one_on_a_single_host_does(cluster, serve,
         server.wait_for_log("All workers have been replaced")
         assert process_on(node, "Model:1").pid != before
         callers.wait_for("a")
+        server.wait_for_metric(RESTARTS, 2, runner_name="Model")  # A kill loses what is not copied.
         process_on(node, "ray::WorkerActor").kill()
         server.wait_for_metric(RESTARTS, 3, runner_name="Model")
         callers.wait_for("a")

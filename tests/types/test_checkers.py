@@ -61,8 +61,8 @@ def test_a_checker_accepts_the_examples_and_the_manuals_page(check, tmp_path):
         if path.name == "service.py":
             services.append(tmp_path / f"{path.parent.name}_service.py")
         shutil.copy(path, services[-1] if path.name == "service.py" else tmp_path)
-    found = check(*services)
-    assert {place: text for place, text in found.items() if place[0] in services} == {}
+    # By name, since mypy's cache repeats an error with the path of the run that found it.
+    assert {at: text for at, text in check(*services).items() if "_service" in at[0].name} == {}
 
 
 def test_checkers_know_every_setting_as_a_keyword():
