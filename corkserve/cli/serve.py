@@ -191,11 +191,11 @@ def serve(target: str, production: bool, reload: bool, working_dir: Path, **give
     if given["ray"] is not None and importlib.util.find_spec("ray") is None:
         raise MissingDependencyException("--ray needs Ray. Install corkserve with its extra `ray`.")
     flags = flags_of(given)
-    os.environ[DEVELOPMENT_VARIABLE] = "" if production else "1"
     if not production:
         host, _ = flags.setdefault("http.host", ("127.0.0.1", "--development"))
         if not _is_loopback(host):
             raise click.UsageError(f"--development is for loopback only. Drop it to use {host}.")
+    os.environ[DEVELOPMENT_VARIABLE] = "" if production else "1"
     role = ServerRole(ray_address=given["ray"])
     run_server(Target(target, working_dir), flags, role, reload, models)
 
