@@ -1,11 +1,12 @@
 """What only a real server has: TLS, WebSockets, several workers, and the environment of each."""
 
+import asyncio
 import socket
 import ssl
 
 import httpx
 import pytest
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from tests.support.serving import serve_source, wait_until
 from tests.support.tls import certificate
@@ -120,10 +121,16 @@ def test_one_worker_that_is_not_ready_is_enough(server, folder):
 
 def test_a_websocket_reaches_the_instance(server, trust, gate):
     messages = [bytes([number]) * number * 1000 for number in range(1, 80)]
-    with connect(f"wss{server.url[5:]}/app/echo", ssl=trust, proxy=None, max_queue=None) as echo:
-        for message in messages:
-            echo.send(message)
-        assert [echo.recv() for _ in messages] == messages
+    url = f"wss{server.url[5:]}/app/echo"
+
+    # The sync client uses one TLS socket from two threads, and now and then its handshake stalls.
+    async def echoes():
+        async with connect(url, ssl=trust, proxy=None, max_queue=None) as echo:
+            for message in messages:
+                await echo.send(message)
+            return [await echo.recv() for _ in messages]
+
+    assert asyncio.run(echoes()) == messages
     assert gate.let_through() == ["socket closed"]
 
 
