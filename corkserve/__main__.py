@@ -8,9 +8,9 @@ from corkserve import _windows
 def main() -> None:
     if sys.platform == "win32":
         sys.exit(f"Error: {_windows.ADVICE}")
-    from corkserve import cli
+    from corkserve.cli import main as run
 
-    cli.main(prog_name="corkserve")
+    run(prog_name="corkserve")
 
 
 if __name__ == "__main__":

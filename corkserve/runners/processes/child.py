@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import mmap
 import os
 import pickle
@@ -24,6 +25,9 @@ from corkserve.runners.processes.descendants import kill_session
 READY, FAILED = "ready", "failed"
 STOP, RESTART_WORKERS = b".", b"r"
 SUPERVISOR_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# Imports make many objects and little garbage, so a process begins with rare collections.
+IMPORTING_GC_THRESHOLD = 200_000
+_USUAL_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _CALLERS = ("concurrent/futures", "/functools.py")
@@ -62,6 +66,7 @@ class Control:
     def ready(self, on_stop: Callable[[], object], value: object = None) -> None:
         """Tell the supervisor that this process has started."""
         self._on_stop = on_stop
+        collect_as_usual()
         self.report(READY, value)
 
     def report(self, status: str, value: object) -> None:
@@ -76,6 +81,13 @@ class Control:
                     (self._on_stop if command == STOP else self._on_restart_workers)()
         clean_up_run_folder(self.run_folder)  # The supervisor was killed, so nobody else will.
         kill_session(os.getpid())
+
+
+def collect_as_usual() -> None:
+    """End the rare collections of the start, unless other code has chosen a threshold."""
+    if gc.get_threshold()[0] == IMPORTING_GC_THRESHOLD:
+        gc.freeze()  # Or the next collection would visit all that was imported.
+        gc.set_threshold(_USUAL_GC_THRESHOLD)
 
 
 def clean_up_run_folder(run_folder: Path) -> None:

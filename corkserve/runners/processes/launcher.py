@@ -21,6 +21,7 @@ from typing import IO, Any, ClassVar
 from corkserve.exceptions import CorkserveException
 from corkserve.runners.processes import descendants
 from corkserve.runners.processes.child import (
+    IMPORTING_GC_THRESHOLD,
     READY,
     RESTART_WORKERS,
     STOP,
@@ -30,7 +31,10 @@ from corkserve.runners.processes.child import (
 )
 from corkserve.runners.processes.plan import USER_METRICS_VARIABLE, ProcessPlan
 
-_BOOT = "from corkserve.runners.processes.child import main; main()"
+_BOOT = (
+    f"import gc; gc.set_threshold({IMPORTING_GC_THRESHOLD}); "
+    "from corkserve.runners.processes.child import main; main()"
+)
 _DEADLINE = struct.Struct("d")
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import importlib
 import itertools
 import pickle
 import socket
@@ -164,7 +165,9 @@ class Supervisor:
     async def _plan(self, folder: Path) -> Plan:
         planner = SupervisedProcess(self._planner, folder)
         self._processes.append(planner)
-        plan = cast(Plan, await planner.start())
+        # The plan holds settings. Their module is imported while this process only waits.
+        importing = asyncio.to_thread(importlib.import_module, "corkserve.configuration.settings")
+        plan = cast(Plan, (await asyncio.gather(planner.start(), importing))[0])
         if not plan.keeps_planner:
             planner.kill()
         return plan
