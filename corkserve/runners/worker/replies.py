@@ -90,8 +90,12 @@ class Replies:
         return [self.callers[each].connection for each in caller_ids if each in self.callers]
 
     def flush(self, request: WorkerRequest) -> None:
-        """Write to its caller now, and not at the end of the loop's turn."""
-        if request.caller_id in self.callers:
+        """Write to its caller now, and not at the end of the loop's turn.
+
+        A caller that chooses among workers gets its answers with the load report that follows them.
+        Between the two, it would take this worker for busy, and send its next request elsewhere.
+        """
+        if request.caller_id in self.callers and request.caller_id not in self.load_listeners:
             self.callers[request.caller_id].connection.flush()
 
     def open(self, request: WorkerRequest) -> int:

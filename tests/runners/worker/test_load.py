@@ -9,6 +9,8 @@ import pytest
 
 import corkserve
 from corkserve.exceptions import Overloaded
+from corkserve.runners.client.connection import Connection
+from corkserve.runners.rpc.messages import LoadReport, Result
 from tests.support.recording import recorded
 from tests.support.threaded import PATIENCE_S, on_threads
 
@@ -121,6 +123,19 @@ def test_calls_go_round_a_busy_worker():
 def test_calls_to_a_sibling_method_go_round_a_busy_worker():
     with recorded(settings={"workers": 2}) as model, model.busy():
         assert [model.send([n]).result() for n in range(10)] == [[n] for n in range(10)]
+
+
+def test_a_caller_that_chooses_among_workers_reads_each_answer_with_its_load_report(monkeypatch):
+    reads, on_messages = [], Connection.on_messages
+
+    def record(connection, received):
+        reads.append({type(message) for message in received})
+        on_messages(connection, received)
+
+    monkeypatch.setattr(Connection, "on_messages", record)
+    with recorded(settings={"workers": 2}) as model:
+        assert [model.send([n]).result() for n in range(100)] == [[n] for n in range(100)]
+    assert [LoadReport in read for read in reads if Result in read] == [True] * 100
 
 
 def test_sibling_methods_share_one_slot_but_async_ones_need_none():
