@@ -5,7 +5,6 @@ Each is an internal async method, so it takes no slot and does not queue behind 
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -27,6 +26,8 @@ def with_probes(runner: RunnerDescription, hooks: Mapping[str, Hook]) -> RunnerD
 
 def _describe(name: str, hook: Hook) -> MethodDescription:
     def bind(instance: Any) -> Callable[..., Any]:
+        import asyncio  # Only a worker binds, and the planner starts sooner without it.
+
         running: asyncio.Future[Any] | None = None
 
         async def ask(arguments: tuple[Any, ...] = ()) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -128,6 +127,8 @@ class Dependency:
 
     async def _is_ready(self, channel: Any, timeout: float | None = None) -> bool:
         """Whether it has a worker, and its `__is_ready__`, if any, says yes within `timeout` s."""
+        import asyncio  # The planner starts sooner without it.
+
         if self.url is not None:
             answer = self.remote.is_ready()
         elif channel.pool.can_serve and IS_READY in channel.pool.methods:

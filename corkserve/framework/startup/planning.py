@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import functools
 import inspect
@@ -76,6 +75,8 @@ _RAY_DEFAULTS = {
 def run_deployment_hooks(runners: Iterable[RunnerDescription]) -> None:
     for hook in (hook for runner in runners for hook in runner.on_deployment):
         if inspect.iscoroutine(result := hook()):
+            import asyncio
+
             asyncio.run(result)
 
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from corkserve.configuration.environment import ROLLOUT_VARIABLE
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.startup.serve_options import Target
-from corkserve.runners.processes.child import Control, collect_as_usual, die_with_parent
+from corkserve.runners.processes.child import Control, die_with_parent
 
 if TYPE_CHECKING:
     from corkserve.runners.deployment import Deployment
@@ -48,7 +48,7 @@ def serve_revised_runner(
     from corkserve.framework.codecs.limits import adopt_limits
     from corkserve.runners.worker.main import run_worker
 
-    _become_worker()
+    _become_worker(control)
     os.chdir(folder)
     sys.path.insert(0, str(folder))
     revision = pickle.loads(pickled)
@@ -80,7 +80,7 @@ def serve_runner(
     from corkserve.framework.startup.targets import enter_target
     from corkserve.runners.worker.main import run_worker
 
-    _become_worker()
+    _become_worker(control)
     application = enter_target(*target)
     # On Ray it was planned on another host.
     here = dataclasses.replace(pickle.loads(deployment), folder=control.run_folder)
@@ -104,6 +104,6 @@ def _in_rollout(deployment: Deployment, runner: RunnerDescription) -> Deployment
     return dataclasses.replace(deployment, rollout=number, is_second_set=is_second, sockets=sockets)
 
 
-def _become_worker() -> None:
+def _become_worker(control: Control) -> None:
     die_with_parent()
-    collect_as_usual()  # Loading a model may leave large garbage.
+    control.collect_as_usual()  # Loading a model may leave large garbage.

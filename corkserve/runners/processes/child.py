@@ -27,7 +27,6 @@ STOP, RESTART_WORKERS = b".", b"r"
 SUPERVISOR_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # Imports make many objects and little garbage, so a process begins with rare collections.
 IMPORTING_GC_THRESHOLD = 200_000
-_USUAL_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _CALLERS = ("concurrent/futures", "/functools.py")
@@ -38,12 +37,18 @@ class Control:
     """A process's end of the socket to its supervisor, and what the supervisor gave it."""
 
     def __init__(
-        self, sock: socket.socket, listener_fd: int, watchdog_fd: int, run_folder: Path
+        self,
+        sock: socket.socket,
+        listener_fd: int,
+        watchdog_fd: int,
+        run_folder: Path,
+        usual_gc_threshold: int,
     ) -> None:
         self._socket = sock
         self._listener_fd = listener_fd
         self._watchdog_fd = watchdog_fd
         self.run_folder = run_folder
+        self._usual_gc_threshold = usual_gc_threshold
         # The thread that runs `watch` calls these.
         self._on_stop: Callable[[], object] = lambda: os._exit(0)
         self._on_restart_workers: Callable[[], object] = lambda: None
@@ -66,8 +71,14 @@ class Control:
     def ready(self, on_stop: Callable[[], object], value: object = None) -> None:
         """Tell the supervisor that this process has started."""
         self._on_stop = on_stop
-        collect_as_usual()
+        self.collect_as_usual()
         self.report(READY, value)
+
+    def collect_as_usual(self) -> None:
+        """End the rare collections of the start, unless other code has chosen a threshold."""
+        if gc.get_threshold()[0] == IMPORTING_GC_THRESHOLD:
+            gc.freeze()  # Or the next collection would visit all that was imported.
+            gc.set_threshold(self._usual_gc_threshold)
 
     def report(self, status: str, value: object) -> None:
         data = pickle.dumps((status, value))
@@ -81,13 +92,6 @@ class Control:
                     (self._on_stop if command == STOP else self._on_restart_workers)()
         clean_up_run_folder(self.run_folder)  # The supervisor was killed, so nobody else will.
         kill_session(os.getpid())
-
-
-def collect_as_usual() -> None:
-    """End the rare collections of the start, unless other code has chosen a threshold."""
-    if gc.get_threshold()[0] == IMPORTING_GC_THRESHOLD:
-        gc.freeze()  # Or the next collection would visit all that was imported.
-        gc.set_threshold(_USUAL_GC_THRESHOLD)
 
 
 def clean_up_run_folder(run_folder: Path) -> None:
@@ -157,7 +161,7 @@ def _receive(sock: socket.socket, size: int) -> bytes:
     return bytes(data)
 
 
-def main() -> None:
+def main(usual_gc_threshold: int) -> None:
     name, run_folder, socket_fd, listener_fd, watchdog_fd = sys.argv[1:]
     del sys.argv[1:]  # The user's module may parse its arguments on import.
     _leave_signals_to_supervisor()
@@ -167,7 +171,7 @@ def main() -> None:
     sock = socket.socket(fileno=int(socket_fd))
     for fd in {int(socket_fd), int(listener_fd), int(watchdog_fd)} - {-1}:
         os.set_inheritable(fd, False)
-    control = Control(sock, int(listener_fd), int(watchdog_fd), Path(run_folder))
+    control = Control(sock, int(listener_fd), int(watchdog_fd), Path(run_folder), usual_gc_threshold)
     entry = _receive(sock, int.from_bytes(_receive(sock, 8), "little"))
     threading.Thread(target=control.watch, name="control", daemon=True).start()
     try:

@@ -32,8 +32,8 @@ from corkserve.runners.processes.child import (
 from corkserve.runners.processes.plan import USER_METRICS_VARIABLE, ProcessPlan
 
 _BOOT = (
-    f"import gc; gc.set_threshold({IMPORTING_GC_THRESHOLD}); "
-    "from corkserve.runners.processes.child import main; main()"
+    f"import gc; usual = gc.get_threshold()[0]; gc.set_threshold({IMPORTING_GC_THRESHOLD}); "
+    "from corkserve.runners.processes.child import main; main(usual)"
 )
 _DEADLINE = struct.Struct("d")
 

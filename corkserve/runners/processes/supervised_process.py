@@ -64,10 +64,10 @@ class SupervisedProcess:
         """Whether a process has ever been ready."""
         return self._serving_since_s > 0
 
-    async def start(self) -> object:
+    async def start(self, on_launched: Callable[[], object] | None = None) -> object:
         """Start a process, and return what it reports once it is ready. Raises `StartFailure`."""
         async with self._start_lock:
-            return await self._start()
+            return await self._start(on_launched)
 
     def monitor(self) -> None:
         """From now until `stop`, start a process whenever there is none or it has hung."""
@@ -110,7 +110,7 @@ class SupervisedProcess:
         for process in self._alive:
             process.kill()
 
-    async def _start(self) -> object:
+    async def _start(self, on_launched: Callable[[], object] | None = None) -> object:
         if self._is_stopped:
             raise StartFailure(f"{self.plan.name} has been stopped.")
         try:
@@ -121,6 +121,8 @@ class SupervisedProcess:
         self._alive.add(process)
         if self._is_stopped:  # That happened during the launch, which `stop` could not see.
             process.kill()
+        if on_launched is not None:
+            on_launched()
         try:
             report = await process.ready()
         except StartFailure as failure:

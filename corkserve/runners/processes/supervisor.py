@@ -166,8 +166,8 @@ class Supervisor:
         planner = SupervisedProcess(self._planner, folder)
         self._processes.append(planner)
         # The plan holds settings. Their module is imported while this process only waits.
-        importing = asyncio.to_thread(importlib.import_module, "corkserve.configuration.settings")
-        plan = cast(Plan, (await asyncio.gather(planner.start(), importing))[0])
+        load = functools.partial(importlib.import_module, "corkserve.configuration.settings")
+        plan = cast(Plan, await planner.start(on_launched=load))
         if not plan.keeps_planner:
             planner.kill()
         return plan
