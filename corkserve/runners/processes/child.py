@@ -171,7 +171,9 @@ def main(usual_gc_threshold: int) -> None:
     sock = socket.socket(fileno=int(socket_fd))
     for fd in {int(socket_fd), int(listener_fd), int(watchdog_fd)} - {-1}:
         os.set_inheritable(fd, False)
-    control = Control(sock, int(listener_fd), int(watchdog_fd), Path(run_folder), usual_gc_threshold)
+    control = Control(
+        sock, int(listener_fd), int(watchdog_fd), Path(run_folder), usual_gc_threshold
+    )
     entry = _receive(sock, int.from_bytes(_receive(sock, 8), "little"))
     threading.Thread(target=control.watch, name="control", daemon=True).start()
     try:
