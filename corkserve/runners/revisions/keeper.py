@@ -23,9 +23,10 @@ from corkserve.runners.revisions.messages import (
     Publish,
     Start,
 )
+from corkserve.runners.revisions.server import ChannelServer
 
 
-class RevisionKeeper:
+class RevisionKeeper(ChannelServer):
     """Answers the requests in `messages`."""
 
     def __init__(
@@ -37,29 +38,15 @@ class RevisionKeeper:
         remove: Callable[[SupervisedProcess], None],
     ) -> None:
         """`add` and `remove` change the supervisor's processes, and neither start nor stop one."""
+        super().__init__(folder, SOCKET)
         self._current = 0, revision
         self._settings = settings
-        self._folder = folder
         self.add, self._remove = add, remove
         self._workers: dict[str | None, SupervisedProcess] = {}  # By socket.
         self._published: frozenset[str] = frozenset()
         # The last revision that each follower has switched to, and the last that it has drained.
         self._followers: dict[Channel, Counter[str]] = {}
         self._progress = asyncio.Condition()
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    async def open(self) -> None:
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._tasks.add(task := asyncio.create_task(self._answer(Channel(reader, writer))))
-            task.add_done_callback(self._tasks.discard)
-
-        listener = self._folder.listen(str(self._folder.path / SOCKET))
-        self._server = await asyncio.start_unix_server(accept, sock=listener)
-
-    def close(self) -> None:
-        self._server.close()
-        for task in self._tasks:
-            task.cancel()
 
     async def switch_to(self, revision: bytes) -> int:
         """Returns its number, once every follower has it."""
@@ -85,14 +72,13 @@ class RevisionKeeper:
             self._remove(worker)
 
     async def _answer(self, channel: Channel) -> None:
-        with contextlib.closing(channel), contextlib.suppress(*LOST):
-            request = await channel.receive()
-            if isinstance(request, Start):
-                await self._start(request.workers, channel)
-            elif isinstance(request, Publish):
-                await self._publish(request, channel)
-            else:
-                await self._inform(channel)
+        request = await channel.receive()
+        if isinstance(request, Start):
+            await self._start(request.workers, channel)
+        elif isinstance(request, Publish):
+            await self._publish(request, channel)
+        else:
+            await self._inform(channel)
 
     async def _start(self, plans: list[ProcessPlan], channel: Channel) -> None:
         async def start() -> None:

@@ -9,8 +9,7 @@ import itertools
 import json
 import pickle
 import time
-from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from corkserve.configuration.environment import PINS_VARIABLE, ROLLOUT_VARIABLE
 from corkserve.exceptions import CorkserveException
@@ -20,7 +19,8 @@ from corkserve.runners.processes.plan import ProcessPlan
 from corkserve.runners.processes.run_folder import RunFolder
 from corkserve.runners.processes.supervised_process import SupervisedProcess, start_all, within
 from corkserve.runners.revisions.keeper import RevisionKeeper
-from corkserve.runners.revisions.messages import DRAINED, LOST, Channel
+from corkserve.runners.revisions.messages import DRAINED, Channel
+from corkserve.runners.revisions.server import ChannelServer
 from corkserve.runners.rollouts.messages import (
     SOCKET,
     Command,
@@ -36,7 +36,7 @@ from corkserve.runners.rollouts.messages import (
 _WATCH_S = 0.25
 
 
-class RolloutManager:
+class RolloutManager(ChannelServer):
     """Carries out the commands in `messages`, one at a time."""
 
     def __init__(
@@ -47,7 +47,8 @@ class RolloutManager:
         dependencies: Mapping[str, Sequence[str]],
     ) -> None:
         """`dependencies` has each runner before those that it calls."""
-        self._keeper, self._folder, self._dependencies = keeper, folder, dependencies
+        super().__init__(folder, SOCKET)
+        self._keeper, self._dependencies = keeper, dependencies
         self._first_plans = [each.plan for each in workers]
         # These two have a worker in the place of each of those plans.
         self._stable = dict(enumerate(workers))
@@ -55,26 +56,12 @@ class RolloutManager:
         self._on_second_set: set[str] = set()  # The runners whose stable workers are that.
         self._rollout: Rollout | None = None
         self._lock = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    async def open(self) -> None:
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._spawn(self._answer(Channel(reader, writer)))
-
-        listener = self._folder.listen(str(self._folder.path / SOCKET))
-        self._server = await asyncio.start_unix_server(accept, sock=listener)
-
-    def close(self) -> None:
-        self._server.close()
-        for task in self._tasks:
-            task.cancel()
 
     async def _answer(self, channel: Channel) -> None:
-        with contextlib.closing(channel), contextlib.suppress(*LOST):
-            try:
-                channel.send(await self._carry_out(await channel.receive()))
-            except CorkserveException as error:
-                channel.send(error)
+        try:
+            channel.send(await self._carry_out(await channel.receive()))
+        except CorkserveException as error:
+            channel.send(error)
 
     async def _carry_out(self, command: Command) -> Rollout:
         async with self._lock:
@@ -212,11 +199,6 @@ class RolloutManager:
         revision = Revision(_sockets_of(plans), rollout, numbers)
         self._revision_number = await self._keeper.switch_to(pickle.dumps(revision))
         return rollout
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
 
 async def _wait_until_one_stays_down(workers: list[SupervisedProcess], timeout_s: float) -> None:
