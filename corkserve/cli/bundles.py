@@ -42,15 +42,7 @@ def get(tag: str, output: str) -> None:
 @listing.yes_option
 def delete(tags: tuple[str, ...], yes: bool) -> None:
     """Delete bundles (NAME:VERSION), or all the versions of a NAME."""
-    # All are found first, so that a mistyped tag deletes nothing.
-    written = (tag for each in tags for tag in each.replace(",", " ").split())
-    found = (folder for tag in written for folder in store.locate_all(tag))
-    exact = list(dict.fromkeys(f"{folder.parent.name}:{folder.name}" for folder in found))
-    if not yes:
-        click.confirm(f"Delete {', '.join(exact)}?", abort=True)
-    for tag in exact:
-        store.delete(tag)
-        click.echo(f"Deleted {tag}")
+    listing.delete_all(tags, store.locate_all, store.delete, yes)
 
 
 @click.command()

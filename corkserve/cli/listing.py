@@ -1,10 +1,11 @@
-"""How the commands for saved models and for bundles print what is stored."""
+"""How the commands for saved models and for bundles print and delete what is stored."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import click
@@ -44,3 +45,20 @@ def print_data(data: Any, output: str) -> None:
         click.echo(json.dumps(data, indent=2, default=str))
     else:
         click.echo(yaml.safe_dump(data, sort_keys=False, allow_unicode=True), nl=False)
+
+
+def delete_all(
+    written: Iterable[str],
+    locate: Callable[[str], Iterable[Path]],
+    delete: Callable[[str], None],
+    yes: bool,
+) -> None:
+    """All are found first, so that a mistyped tag deletes nothing. An empty one is mistyped."""
+    tags = (tag for each in written for tag in each.replace(",", " ").split() or [each])
+    found = (folder for tag in tags for folder in locate(tag))
+    exact = list(dict.fromkeys(f"{folder.parent.name}:{folder.name}" for folder in found))
+    if not yes:
+        click.confirm(f"Delete {', '.join(exact)}?", abort=True)
+    for tag in exact:
+        delete(tag)
+        click.echo(f"Deleted {tag}")

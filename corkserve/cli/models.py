@@ -55,14 +55,7 @@ def get(tag: str, output: str) -> None:
 @listing.yes_option
 def delete(tags: tuple[str, ...], yes: bool) -> None:
     """Delete versions (NAME:VERSION), or all the versions of a NAME."""
-    # All are found first, so that a mistyped tag deletes nothing.
-    found = (folder for tag in tags for folder in catalog.locate_deletable(tag))
-    exact = list(dict.fromkeys(f"{folder.parent.name}:{folder.name}" for folder in found))
-    if not yes:
-        click.confirm(f"Delete {', '.join(exact)}?", abort=True)
-    for tag in exact:
-        catalog.delete(tag)
-        click.echo(f"Deleted {tag}")
+    listing.delete_all(tags, catalog.locate_deletable, catalog.delete, yes)
 
 
 @models.command()

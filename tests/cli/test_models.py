@@ -45,8 +45,9 @@ def test_delete_asks_first_and_a_wrong_tag_deletes_nothing():
     assert "Delete a:1, a:2?" in run("models", "delete", "a", input="n\n").output
     result = run("models", "delete", "-y", "a", "c")
     assert result.exit_code == 1 and "There is no model c" in result.output
+    assert run("models", "delete", "-y", "").exit_code == 1  # As from a variable that is not set.
     assert tags() == ["a:1", "a:2", "b:1"]
-    assert run("models", "delete", "a:latest", "b", input="y\n").exit_code == 0
+    assert run("models", "delete", "a:latest,b", "b", input="y\n").exit_code == 0
     assert tags() == ["a:1"]
     run("models", "delete", "--yes", "a")
     assert "There are no models" in run("models", "list").output
