@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -25,7 +26,10 @@ _HASH = re.compile(r"\s+--hash[= ]\S+")
 _INDEX_AFTER = re.compile(r"\s(?=--(?:extra-index-url|index-url|find-links)\b|-f\s)")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[= ]*(.*)")
 _URL = re.compile(r"[\w+]+://")
+_EXTRA = re.compile(r"[\w.-]+")
 _EGG = re.compile(r"[#&]egg=([\w.-]+)")
+# A path or a name, its extras, and its marker. Any line matches.
+_PARTS = re.compile(r"(?s)\A(.*?)\s*(\[[^]]*\])?\s*(?:;\s*(.*))?\Z")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 
@@ -104,26 +108,27 @@ class Requirements:
             requirement = Requirement(line)
         except InvalidRequirement:
             requirement = None
-        if requirement is None or (line.endswith(_ARCHIVES) and not requirement.url):
-            self._add_path(line)
+        if requirement is None or requirement.name.endswith(_ARCHIVES):
+            self._add_path(*_PARTS.findall(line)[0])
         elif canonicalize_name(requirement.name) in _REPLACED:
             self.extras |= {_EXTRAS.get(extra, extra) for extra in requirement.extras}
             self.packages += _FRAME_PACKAGES if requirement.extras & {"io", "io-pandas"} else ()
         elif (requirement.url or "").startswith("file:"):
-            self._add_path(str(requirement.url))
+            extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+            self._add_path(str(requirement.url), extras, str(requirement.marker or ""))
         else:
             self.packages.append(line)
 
-    def _add_path(self, written: str) -> None:
-        place, _, extras = written.removeprefix("file:").partition("[")
+    def _add_path(self, written: str, extras: str, marker: str) -> None:
+        place = unquote(urlsplit(written).path) if written.startswith("file:") else written
         path = self._project / place
         if path.resolve() == self._project:  # Its modules are in the bundle's source.
             if (path / PYPROJECT).is_file():
                 self.add_file(path / PYPROJECT)
-                self._add_extras(path / PYPROJECT, re.findall(r"[\w.-]+", extras))
+                self._add_extras(path / PYPROJECT, _EXTRA.findall(extras))
         elif _is_replaced(path.name):
             return
-        elif not written.endswith(_ARCHIVES):
+        elif not place.endswith(_ARCHIVES):
             raise ConfigurationError(
                 f"The requirement {written!r} is not a package, a URL or a wheel, so write it like "
                 "`numpy>=2`, or build a folder into a wheel and list that."
@@ -131,15 +136,21 @@ class Requirements:
         else:
             name = f"{layout.WHEELS}/{path.name}"
             self.files[name] = existing(path, "the requirements that name it")
-            self.packages.append(f"./{name}")
+            self.packages.append(f"./{name}{extras}" + (marker and f" ; {marker}"))
 
     def _add_extras(self, path: Path, extras: list[str]) -> None:
-        offered = read_build_file(path).project.get("optional-dependencies", {})
-        for extra in extras:
+        project = read_build_file(path).project
+        offered, name = project.get("optional-dependencies", {}), str(project.get("name", ""))
+        for extra in extras:  # It grows.
             if extra not in offered:
                 raise ConfigurationError(f"{path} has no optional-dependencies named {extra!r}.")
             for line in offered[extra]:
-                self._add_package(line)
+                package, others, _ = _PARTS.findall(line)[0]
+                # An index's package of the project's name may be a stranger's.
+                if canonicalize_name(package) == canonicalize_name(name):
+                    extras += (each for each in _EXTRA.findall(others) if each not in extras)
+                else:
+                    self._add_package(line)
 
 
 def _name_in_url(url: str) -> str:

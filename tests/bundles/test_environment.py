@@ -197,6 +197,36 @@ def test_the_project_itself_with_extras_means_those_dependencies(prepare):
     assert prepare(files | {"pyproject.toml": settings}).lines == [OURS, "six", "numpy"]
 
 
+def test_an_extra_that_names_the_project_asks_no_index_for_it(prepare):
+    settings = """
+        [project]
+        name = "my-shop"
+        [project.optional-dependencies]
+        all = ["My_Shop[fast,all]", "my-shop-data"]
+        fast = ["numpy"]
+    """
+    files = {"bentofile.yaml": UNLOCKED, "requirements.txt": ".[all]"}
+    assert prepare(files | {"pyproject.toml": settings}).lines == [OURS, "my-shop-data", "numpy"]
+
+
+@pytest.mark.parametrize(
+    ("line", "kept"),
+    [
+        ("dist/tool-1+cpu-py3-none-any.whl[gpu]", "[gpu]"),
+        ('./dist/tool-1+cpu-py3-none-any.whl; os_name == "posix"', ' ; os_name == "posix"'),
+        ('tool[gpu] @ {url} ; os_name == "posix"', '[gpu] ; os_name == "posix"'),
+        ("tool @ {url}#sha256=00", ""),  # As `pip freeze` writes it.
+        ("{url}", ""),
+    ],
+)
+def test_a_local_wheel_keeps_its_extras_and_its_marker(prepare, line, kept):
+    [name] = files = wheel("tool", "1+cpu")
+    folder = prepare(files | {"bentofile.yaml": UNLOCKED}).project.folder
+    env = prepare({"requirements.txt": line.format(url=(folder / name).as_uri())})
+    assert env.lines == [OURS, f"./wheels/tool-1+cpu-py3-none-any.whl{kept}"]
+    assert (env.staged / layout.PYTHON / "wheels/tool-1+cpu-py3-none-any.whl").is_file()
+
+
 def test_uv_lock_gives_its_versions_but_not_those_that_only_bentoml_needs(prepare):
     settings = """
         project = {name = "shop", version = "1", dependencies = ["tool", "bentoml"]}
