@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from corkserve.adapters.names import checked_name
 from corkserve.adapters.store import folders
+from corkserve.adapters.store.frameworks.common import PACKAGES
 from corkserve.adapters.store.tags import Tag, new_version
 from corkserve.bundles import checksums, credentials, layout, locking, store
 from corkserve.bundles.cache import Cache
@@ -23,12 +24,11 @@ from corkserve.bundles.needs import Needs, inspect_apart
 from corkserve.bundles.own_wheel import OwnWheel
 from corkserve.bundles.pinning import Pins
 from corkserve.bundles.settings import Project, read_project
-from corkserve.bundles.source import Source, select_source
+from corkserve.bundles.source import Source, select_source, stamp_of
 from corkserve.configuration import arguments
 from corkserve.configuration.bundled import MODELS, Bundled
 from corkserve.exceptions import ConfigurationError, CorkserveException
 
-_PACKAGES = {"sklearn": "scikit-learn"}
 _SHELL_VARIABLES = ("_", "OLDPWD", "PWD", "SHLVL")  # They change from one command to the next.
 
 
@@ -140,15 +140,18 @@ class _Build:
         if settings.python.is_src_layout:
             paths = (str(folder / "src"), env.get("PYTHONPATH"))
             env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        target = settings.service or "."
+        # A version of a model or of a package can be replaced, and keep its name.
+        models = (path for root in folders.all_roots() for path in root.glob("[!.]*/*"))
+        stored = filter(Path.exists, (*models, *locking.installed_folders()))
         inputs = (
-            settings,
+            target,
             self._source.stamps,
+            # Nothing tells which of them a C library reads, as CUDA does CUDA_VISIBLE_DEVICES.
             ascii(sorted(item for item in env.items() if item[0] not in _SHELL_VARIABLES)),
-            [str(path) for root in folders.all_roots() for path in sorted(root.glob("[!.]*/*"))],
-            locking.installed_versions(),
+            {ascii(path): stamp_of(path) for path in stored},
             self._wheel.version,
         )
-        target = settings.service or "."
         return self._cache.get("needs", Needs, inputs, lambda: inspect_apart(target, folder, env))
 
     def _early_file(self, written: str, inner: str) -> str:
@@ -197,7 +200,7 @@ class _Build:
         used = dict(needs.packages)
         for tag, model in self._pins.found.items():
             for library in model.info.context.framework_versions:
-                used[f"{library} (it saved {tag})"] = [_PACKAGES.get(library, library)]
+                used[f"{library} (it saved {tag})"] = [PACKAGES.get(library, library)]
         for module, suppliers in used.items() if env.package_names else ():
             if set(map(canonicalize_name, suppliers)).isdisjoint(env.package_names):
                 yield f"No requirement supplies {module}. If it is needed, add {suppliers[0]}."

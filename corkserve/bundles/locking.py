@@ -33,10 +33,15 @@ def platform_names(given: str | None) -> tuple[str, str]:
     return for_engines, written if system else for_uv
 
 
+def installed_folders() -> list[Path]:
+    """Each package's `.dist-info`. Of two for one package, the later is the one in use."""
+    return [path for each in reversed(sys.path) for path in Path(each).glob("*.dist-info")]
+
+
 def installed_versions() -> dict[str, str]:
     """From the names of folders, since reading each package's metadata takes most of a second."""
-    names = (path.name for each in reversed(sys.path) for path in Path(each).glob("*.dist-info"))
-    return {canonicalize_name(m[1]): m[2] for m in map(_INSTALLED.fullmatch, names) if m}
+    found = (_INSTALLED.fullmatch(path.name) for path in installed_folders())
+    return {canonicalize_name(each[1]): each[2] for each in found if each}
 
 
 def names_in(lines: Iterable[str]) -> set[str]:

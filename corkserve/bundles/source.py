@@ -39,10 +39,10 @@ class Source:
 
     def has_changed(self) -> bool:
         """Whether one of `files` has been written to since the walk."""
-        return any(_stamp(path) != self.stamps[ascii(name)] for name, path in self.files.items())
+        return any(stamp_of(path) != self.stamps[ascii(name)] for name, path in self.files.items())
 
 
-def _stamp(path: Path) -> Stamp:
+def stamp_of(path: Path) -> Stamp:
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -93,7 +93,7 @@ class _Walk:
         children = sorted(folder.iterdir())
         if prefix and not children and self._include.match_file(prefix):
             self.found.files[prefix] = folder
-            self.found.stamps[ascii(prefix)] = _stamp(folder)
+            self.found.stamps[ascii(prefix)] = stamp_of(folder)
         for path in children:
             name = prefix + path.name + "/" * path.is_dir()
             if _CLUTTER.match_file(name):
@@ -115,7 +115,7 @@ class _Walk:
                     f"{path} links to a file that is missing, so mend it or add it to .bentoignore."
                 )
             return  # A socket or a pipe.
-        self.found.stamps[ascii(name)] = _stamp(path)
+        self.found.stamps[ascii(name)] = stamp_of(path)
         if not is_wanted:
             return
         if not name.isprintable():

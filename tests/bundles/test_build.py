@@ -134,6 +134,39 @@ def test_a_build_is_new_only_if_something_has_changed(project, tmp_path):
     assert Path(bentos.build(build_ctx=project).path, "src/data.txt").read_text() == "DATA"
 
 
+def test_the_import_runs_again_only_if_what_it_can_read_has_changed(tmp_path, home, monkeypatch):
+    source = """
+        import os
+        import corkserve
+
+        with open(os.environ["IMPORTS"], "a") as imports:
+            imports.write(".")
+
+        @corkserve.service(labels=corkserve.models.get("iris:1").info.labels)
+        class Iris:
+            @corkserve.api
+            def ping(self) -> None: ...
+    """
+    project = write(tmp_path / "project", {"service.py": source, "bentofile.yaml": UNLOCKED})
+    os.environ["IMPORTS"] = str(imports := tmp_path / "imports")
+    (installed := tmp_path / "site/tool-1+cpu.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(installed.parent)
+
+    def build(**labels):
+        return bentos.build(build_ctx=project, labels=labels).info.labels, imports.read_text()
+
+    with models.create("iris:1", labels={"data": "old"}):
+        pass
+    assert build() == ({"data": "old"}, ".")
+    assert build(run="2") == ({"data": "old", "run": "2"}, ".")
+    models.delete("iris:1")
+    with models.create("iris:1", labels={"data": "new"}):
+        pass
+    assert build() == ({"data": "new"}, "..")
+    installed.rename(installed.with_name("tool-1+cu12.dist-info"))
+    assert build() == ({"data": "new"}, "...")
+
+
 def test_a_file_that_is_edited_during_a_build_is_not_taken_for_its_old_self(project, monkeypatch):
     def edit_and_copy(*arguments):
         write(project, {"data.txt": "draft"})

@@ -16,7 +16,7 @@ from corkserve.adapters.store.tags import Tag
 from corkserve.exceptions import ConfigurationError, MissingDependencyException, NotFound
 
 ModelLike = Model | Tag | str
-_PACKAGES = {"sklearn": "scikit-learn"}
+PACKAGES = {"sklearn": "scikit-learn"}  # By module, where the names differ.
 
 
 class SaveOptions(TypedDict, total=False):
@@ -36,7 +36,7 @@ def require(module: str) -> Any:
         if error.name != module:
             raise
         raise MissingDependencyException(
-            f"This model needs {module}. Run `pip install {_PACKAGES.get(module, module)}`."
+            f"This model needs {module}. Run `pip install {PACKAGES.get(module, module)}`."
         ) from None
 
 
