@@ -129,9 +129,8 @@ class Backlog:
             if rest := cut(self._parts.popleft(), limit, policy.split_requests)[1]:
                 self._parts.appendleft(rest)
             return pieces, ReleaseReason.RETRY
-        pieces = cut(pieces, _rows_within(pieces, curve, longest_s, policy), policy.split_requests)[
-            0
-        ]
+        rows = _rows_within(pieces, curve, longest_s, policy)
+        pieces = cut(pieces, rows, policy.split_requests)[0]
         is_full = self._queue.take(pieces) >= limit
         return pieces, ReleaseReason.FULL if is_full else ReleaseReason.NO_GAIN
 
