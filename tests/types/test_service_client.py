@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 
 import pytest
 
@@ -66,6 +67,12 @@ def test_an_async_client_sends_its_arguments_as_they_were_at_the_call(url):
             return await pending, [word async for word in client.words("b")]
 
     assert asyncio.run(call()) == ([Label(name="a")], [Label(name="b")])
+
+
+@pytest.mark.parametrize("name", ["__init__", "with_options"])
+def test_a_client_shows_the_plain_clients_arguments(name):
+    typed, plain = getattr(CODE["Client"], name), getattr(corkserve.SyncHTTPClient, name)
+    assert inspect.signature(typed) == inspect.signature(plain)
 
 
 @pytest.mark.parametrize(

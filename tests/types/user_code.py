@@ -1,5 +1,6 @@
 """A user's code. Each checker must find a fault in the lines marked `wrong`, and in no other."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -43,6 +44,10 @@ class Model(corkserve.ServiceBase):
     def index(self, texts: list[str]) -> list[int]:
         return [len(text) for text in texts]
 
+    @corkserve.task
+    async def fetch(self, name: str) -> Label:
+        return Label(name=name)
+
 
 @corkserve.service
 class Front(corkserve.ServiceBase):
@@ -52,6 +57,11 @@ class Front(corkserve.ServiceBase):
     async def ask(self, text: str) -> None:
         assert_type(await self.model.to_async.label([text], [1]), list[Label])
         assert_type(await self.model.count(text), int)
+        assert_type(await self.model.to_async.count(text), int)
+        assert_type(await self.model.to_async.fetch(text), Label)
+        assert_type((await self.model.to_async.fetch.submit(text)).id, str)
+        await asyncio.create_task(self.model.to_async.count(text))
+        await asyncio.gather(self.model.to_async.count(text), self.model.to_async.fetch(text))
         assert_type(await self.to_async.tell(text), str)
         await self.model.to_async.anything(text)
         async for word in self.model.to_async.words(text):
@@ -61,11 +71,14 @@ class Front(corkserve.ServiceBase):
         await self.model.to_async.label(text, [1])  # wrong
         await self.model.to_async.lable([text], [1])  # wrong
         await self.model.label([text], [1])  # wrong
+        await self.model.to_async.count(1)  # wrong
 
     @corkserve.api
     def tell(self, text: str) -> str:
         assert_type(self.model.label([text], masks=[1]), list[Label])
-        assert_type(self.model.to_sync.count(text, extra=1), int)
+        count: int = self.model.to_sync.count(text, extra=1)
+        text *= self.model.to_sync.count(text) + count
+        text += self.model.to_sync.fetch(text).name + self.model.to_sync.fetch.submit(text).id
         for letter in self.model.to_sync.letters(text):
             assert_type(letter, str)
         self.model.to_sync.count(text, exrta=1)  # wrong
@@ -108,6 +121,10 @@ def call(url: str) -> None:
         client.index.submit(1)  # wrong
         client.count.submit("a")  # wrong
         client.count(1)  # wrong
+        assert_type(client.with_options(deadline_ms=5), Client)
+        client.with_options(priorty=1)  # wrong
+        Client(url=url, token="a", timeout=None)
+        Client(url, timeout="long")  # wrong
         client.cuont("a")  # wrong
 
 

@@ -9,18 +9,40 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from typing_extensions import Self
 
 from corkserve.exceptions import ConfigurationError
 from corkserve.framework.clients import AsyncHTTPClient, SyncHTTPClient
+from corkserve.framework.clients.base import BaseClient
 from corkserve.framework.services.coercion import Coerce, coercer
 from corkserve.framework.services.inspection import members_of
 from corkserve.framework.services.method import ApiMethod
 
 Http = TypeVar("Http", SyncHTTPClient, AsyncHTTPClient)
+P = ParamSpec("P")
+Client = TypeVar("Client")
+
+
+@overload
+def _with_parameters_of(
+    original: Callable[Concatenate[Any, P], BaseClient[Any]],
+) -> Callable[[Callable[..., Client]], Callable[Concatenate[Client, P], Client]]: ...
+@overload
+def _with_parameters_of(
+    original: Callable[Concatenate[Any, P], None],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]: ...
+def _with_parameters_of(original: Any) -> Any:
+    """For a method that passes its arguments on. Checkers and `help` then see the original's."""
+
+    def decorate(method: Any) -> Any:
+        method.__signature__ = inspect.signature(original)
+        return method
+
+    return decorate
 
 
 class _ServiceClient(Generic[Http]):
@@ -42,43 +64,23 @@ class _ServiceClient(Generic[Http]):
             if isinstance(member, ApiMethod):
                 setattr(cls, name, _RemoteMethod(member))
 
-    def __init__(
-        self,
-        url: str,
-        *,
-        token: str | None = None,
-        tenant: str | None = None,
-        timeout: float | None = 30,
-        server_ready_timeout: float | None = None,
-        retry: bool = False,
-    ) -> None:
-        self.http_client: Http = type(self)._http_class(
-            url,
-            token=token,
-            tenant=tenant,
-            timeout=timeout,
-            server_ready_timeout=server_ready_timeout,
-            retry=retry,
-        )
+    @_with_parameters_of(BaseClient.__init__)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self.http_client: Http = type(self)._http_class(*args, **options)
 
-    def with_options(
-        self,
-        *,
-        priority: int | None = None,
-        deadline_ms: float | None = None,
-        retry: bool | None = None,
-        tenant: str | None = None,
-    ) -> Self:
+    @_with_parameters_of(BaseClient.with_options)
+    def with_options(self, **options: Any) -> Self:
         """A client that shares these connections, and sends these options with each request."""
         view = copy.copy(self)
-        view.http_client = self.http_client.with_options(
-            priority=priority, deadline_ms=deadline_ms, retry=retry, tenant=tenant
-        )
+        view.http_client = self.http_client.with_options(**options)
         return view
 
 
 class SyncServiceClient(_ServiceClient[SyncHTTPClient]):
-    """A base class that makes a blocking client of the service class that follows it."""
+    """A base class that makes a blocking client of the service class that follows it.
+
+    Its arguments, and those of `with_options`, are `SyncHTTPClient`'s.
+    """
 
     _http_class = SyncHTTPClient
 
@@ -90,7 +92,7 @@ class SyncServiceClient(_ServiceClient[SyncHTTPClient]):
 
 
 class AsyncServiceClient(_ServiceClient[AsyncHTTPClient]):
-    """A base class that makes an async client of the service class that follows it."""
+    """As `SyncServiceClient`, for coroutines."""
 
     _http_class = AsyncHTTPClient
 

@@ -7,7 +7,7 @@ the other kind's signature. A client is a subclass of its service, so it is told
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 if TYPE_CHECKING:
@@ -65,6 +65,12 @@ class _Items(AsyncIterator[R_co], Iterator[R_co]):
     """A stream through `to_async` or `to_sync`, which cannot be told apart."""
 
 
+if TYPE_CHECKING:
+
+    class _Result(Awaitable[R_co], Any):  # type: ignore[misc]
+        """Likewise for an async method's result. Awaited, it has its type, or else it is `Any`."""
+
+
 class _Unknown:
     """No result is of this type, so only one that is `Any` matches it."""
 
@@ -80,7 +86,9 @@ class Api(Generic[P, R_co]):
         @overload
         def __get__(self: Api[P, _Unknown], it: None, of: _Base, /) -> Callable[P, Any]: ...
         @overload
-        def __get__(self: Api[P, _Awaited[T]], it: None, of: _Base, /) -> Callable[P, T]: ...
+        def __get__(
+            self: Api[P, _Awaited[T]], it: None, of: _Base, /
+        ) -> Callable[P, _Result[T]]: ...
         @overload
         def __get__(self: Api[P, _Stream[T]], it: None, of: _Base, /) -> Callable[P, _Items[T]]: ...
         @overload
@@ -140,7 +148,7 @@ class TaskApi(Generic[P, R_co]):
         @overload
         def __get__(
             self: TaskApi[P, _Awaited[T]], it: None, of: _Base, /
-        ) -> _TaskMethod[P, T, Task]: ...
+        ) -> _TaskMethod[P, _Result[T], _Result[AsyncTask]]: ...
         @overload
         def __get__(
             self, it: None, of: _Base, /
