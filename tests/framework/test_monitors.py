@@ -57,6 +57,11 @@ def test_values_are_plain_json_as_they_were_when_logged_and_none_is_lost():
     assert datetime.fromisoformat(first["timestamp"]) <= datetime.now()
 
 
+def test_a_batch_of_one_that_has_lost_its_axis_is_one_row():
+    record(x=np.array([[2.5]]).squeeze(), y=3)
+    assert [(row["x"], row["y"]) for row in read()] == [(2.5, 3)]
+
+
 def test_the_schema_is_written_once_and_again_for_a_new_column():
     for name in "aaba":
         record(**{name: [1]})
@@ -157,8 +162,7 @@ def test_in_a_batch_each_row_is_recorded_once_with_its_own_requests_id(tmp_path)
 
 class Keeper(MonitorBase):
     def __init__(self, name, kept, **options):
-        super().__init__(name)
-        self.kept = kept
+        self.name, self.kept = name, kept  # It does not call the base's, as BentoML allows.
 
     def export_schema(self, columns_schema):
         self.kept.append(columns_schema["x"])
@@ -194,7 +198,6 @@ def test_a_logging_configuration_gives_each_monitor_its_own_file(tmp_path):
     (tmp_path / "log.yaml").write_text(
         """
         version: 1
-        disable_existing_loggers: false
         loggers:
           bentoml_monitor_data:
             level: INFO
@@ -215,9 +218,11 @@ def test_a_logging_configuration_gives_each_monitor_its_own_file(tmp_path):
                 for name in "aba":
                     with corkserve.monitor(name) as monitor:
                         monitor.log(name, "x", "feature", "categorical")
+                        monitor.log_table([], {})
     """
     with serve_source(source, tmp_path) as server:
         assert server.post("/predict", {}).status_code == 200
+    assert "The monitor b does not record log_table" in server.log
     files = [Path(f"monitoring/{name}/data/data.1.log").read_text() for name in "ab"]
     assert [(text.count("'x': 'a'"), text.count("'x': 'b'")) for text in files] == [(2, 0), (0, 1)]
 
@@ -255,6 +260,7 @@ def test_otlp_sends_each_row_before_the_worker_ends(tmp_path):
         ({"type": "no_such.Monitor"}, "Use default, otlp or module.Class"),
         ({"type": "builtins.dict"}, "no subclass of MonitorBase"),
         ({"options": {"log_config_file": "missing.yaml"}}, "missing.yaml cannot be used"),
+        ({"options": {"log_config_file": os.devnull}}, "with `version: 1`"),
     ],
 )
 def test_a_mistake_in_the_settings_stops_the_start(monitoring, problem):

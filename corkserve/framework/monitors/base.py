@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from typing_extensions import Self
+
 from corkserve.exceptions import StateException
 from corkserve.observability.logs import log
 from corkserve.runners.worker.batch import current_batch
@@ -34,12 +36,19 @@ class MonitorBase(Generic[T]):
 
     PRESERVED_COLUMNS: tuple[str, ...] = ()  # A column of such a name gets "_" at its end.
 
+    columns_schema: Columns | None = None
+    _record: ContextVar[_Record | None]
+    _schema_lock: threading.Lock
+    _complaints: set[str]
+
+    def __new__(cls, *_args: Any, **_options: Any) -> Self:
+        self = super().__new__(cls)  # Not in `__init__`, which BentoML lets a subclass leave out.
+        self._record = ContextVar("record", default=None)
+        self._schema_lock, self._complaints = threading.Lock(), set()
+        return self
+
     def __init__(self, name: str, **_options: Any) -> None:
         self.name = name
-        self.columns_schema: Columns | None = None
-        self._record: ContextVar[_Record | None] = ContextVar("record", default=None)
-        self._schema_lock = threading.Lock()
-        self._complaints: set[str] = set()
 
     def export_schema(self, columns_schema: Columns) -> None:
         """Called before the first data, and again when there is a new column."""
@@ -61,7 +70,11 @@ class MonitorBase(Generic[T]):
 
     def log_batch(self, data_batch: Iterable[T], name: str, role: str, data_type: str) -> None:
         """Add a value for each row to a column."""
-        for data in data_batch if isinstance(data_batch, Iterable) else [data_batch]:
+        try:
+            values: Iterable[Any] = iter(data_batch)
+        except TypeError:  # One value, such as what `squeeze()` leaves of a batch of one row.
+            values = [data_batch]
+        for data in values:
             self.log(data, name, role, data_type)
 
     def log_table(self, data: Any, schema: Any) -> None:

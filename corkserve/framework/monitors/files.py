@@ -73,9 +73,12 @@ def read_log_config(file: str, **fields: object) -> Any:
     names = ("data_filename", "schema_filename", "worker_id", "monitor_name")
     try:
         text = Path(file).read_text("utf-8-sig")
-        return yaml.safe_load(text.format(**dict.fromkeys(names, "unset") | fields))
+        config = yaml.safe_load(text.format(**dict.fromkeys(names, "unset") | fields))
     except (OSError, LookupError, ValueError, yaml.YAMLError) as error:
         raise ConfigurationError(f"log_config_file {file} cannot be used: {error!r}") from None
+    if not (isinstance(config, dict) and config.get("version") == 1):
+        raise ConfigurationError(f"log_config_file {file} must be a dictConfig, with `version: 1`.")
+    return {"disable_existing_loggers": False} | config  # Or it would silence the worker's own log.
 
 
 def _configure(config: Any) -> dict[str, logging.Logger]:
