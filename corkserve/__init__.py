@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from corkserve import validators as validators
     from corkserve import xgboost as xgboost
     from corkserve.bentos import build as build
+    from corkserve.bundles.loading import load as load
     from corkserve.cli.from_python import serve as serve
     from corkserve.configuration.arguments import use_arguments as use_arguments
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
@@ -87,6 +88,7 @@ _EXPORTS = {
         *("catboost", "keras", "lightgbm", "mlflow", "transformers", "xgboost"),
     ),
     "corkserve.bentos": ("build",),
+    "corkserve.bundles.loading": ("load",),
     "corkserve.cli.from_python": ("serve",),
     "corkserve.configuration.arguments": ("use_arguments",),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),

@@ -11,6 +11,7 @@ from corkserve.bundles.store import Bundle, delete, get
 from corkserve.bundles.store import export_bundle as export_bento
 from corkserve.bundles.store import import_bundle as import_bento
 from corkserve.bundles.store import list_bundles as list
+from corkserve.framework.unsupported import stand_in as _stand_in
 from corkserve.observability.logs import log
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "import_bento",
     "list",
 ]
+
+containerize, pull, push = map(_stand_in, ("containerize", "pull", "push"))
 
 
 def build(service: str | None = None, **options: Any) -> Bundle:

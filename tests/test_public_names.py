@@ -13,7 +13,7 @@ EXPORTS = {
         CorkDispatcher END_OF_STREAM Field IODescriptor Lengths Model Runnable Runner Service
         ServiceBase SyncHTTPClient SyncServiceClient Tag alias_bentoml api asgi_app bentos build
         call_options catboost client depends exceptions get_current_service gradio huggingface
-        images importing io keras legacy lightgbm metrics mlflow models monitor monitoring
+        images importing io keras legacy lightgbm load metrics mlflow models monitor monitoring
         mount_asgi_app on_deployment on_shutdown on_startup onnx openai picklable_model pytorch
         register_container runner_service sequence_slot serve server_context service sklearn
         task torchscript transformers use_arguments validators xgboost""",

@@ -106,7 +106,10 @@ def serve(
     if server_type != "http":
         raise UnsupportedFeature(f"server_type={server_type!r} is not supported. See grpc_port.")
     target, env = _target_of(bento)
-    env |= arguments.as_variable(arguments.given_arguments() | arguments.checked(args, "args"))
+    # The server's processes must make the same service of the module as this one has.
+    is_imported = hasattr(bento, "__corkserve__")
+    known = arguments.current_arguments() if is_imported else arguments.given_arguments()
+    env |= arguments.as_variable(known | arguments.checked(args, "args"))
     words = ["--reload"] * reload + ["--development"] * (not production)
     for name, value in flags.items():
         if value is not None:

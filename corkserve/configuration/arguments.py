@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from corkserve.configuration.build_file import parse_yaml, project_build_file
+from corkserve.configuration.build_file import is_folder_target, parse_yaml, project_build_file
+from corkserve.configuration.conventions import conventions
 from corkserve.configuration.environment import variable_name
 from corkserve.configuration.schema import nearest
 from corkserve.exceptions import ConfigurationError, InvalidArgument
@@ -48,11 +49,17 @@ def use_arguments(model: type[BaseModel] | None = None) -> Any:
             f"The arguments do not fit {model.__name__}. {'. '.join(faults)}. Give each with "
             "--arg NAME=VALUE, or in an --arg-file."
         ) from None
-    read = {*(arguments.model_extra or ()), *model.model_fields}
-    read |= {str(field.validation_alias) for field in model.model_fields.values()}
-    _fields.update(str(each.validation_alias or name) for name, each in model.model_fields.items())
+    for name, field in model.model_fields.items():
+        _fields.update(_names_of(field.validation_alias or name))
+    read = {*(arguments.model_extra or ()), *model.model_fields, *_fields}
     _unread = (set(values) if _unread is None else _unread) - read
     return arguments
+
+
+def _names_of(alias: Any) -> list[str]:
+    """The arguments that a field reads, by a name, an `AliasPath` or `AliasChoices`."""
+    choices = getattr(alias, "choices", [alias])
+    return [each if isinstance(each, str) else each.path[0] for each in choices]
 
 
 class _Arguments(SimpleNamespace):
@@ -64,9 +71,13 @@ class _Arguments(SimpleNamespace):
 
 def current_arguments() -> dict[str, Any]:
     """The given arguments over their defaults, as plain JSON values."""
-    found = project_build_file()
+    found = project_build_file() if _reads_defaults() else None
     defaults = checked(found.settings.get("args"), f"`args` in {found.path}") if found else {}
     return defaults | given_arguments()
+
+
+def _reads_defaults() -> bool:
+    return is_folder_target() or not conventions().reads_args_only_for_folder
 
 
 def given_arguments() -> dict[str, Any]:
@@ -109,8 +120,20 @@ def checked(values: Any, source: str) -> dict[str, Any]:
 
 
 def notices() -> list[str]:
-    """Names the arguments that no model has a field for, since those may be misspelt."""
-    return [_unread_notice(name) for name in sorted(_unread or ())]
+    """Names the arguments that have no effect, such as one that may be misspelt."""
+    if _unread is None:
+        return []
+    return [*_unused_defaults_notices(), *map(_unread_notice, sorted(_unread))]
+
+
+def _unused_defaults_notices() -> Iterator[str]:
+    found = None if _reads_defaults() else project_build_file()
+    written = found.settings.get("args") if found else None
+    if found and isinstance(written, Mapping) and written.keys() - given_arguments().keys():
+        yield (
+            f"The `args` in {found.path} have no effect, as in BentoML, since the target is a "
+            "module. Name that file's folder as the target to use them."
+        )
 
 
 def _unread_notice(name: str) -> str:

@@ -16,6 +16,7 @@ _TOOLS = ("corkserve", "bentoml")  # Of `[tool.NAME.build]`. The first that is t
 _OUR_TABLE = re.compile(rb"\btool\W+(corkserve|bentoml)\b")
 
 _project_folders = [Path()]  # Where the build settings may be. The first that has some counts.
+_is_folder_target = False
 
 
 class BuildFile(NamedTuple):
@@ -27,10 +28,17 @@ class BuildFile(NamedTuple):
     tool: str = ""  # Whose table of a pyproject.toml it is.
 
 
-def set_project(folder: Path, working_dir: Path) -> None:
+def set_project(folder: Path, working_dir: Path, *, is_target: bool = False) -> None:
     """Look for build settings in the target's folder, and above it up to the working directory."""
+    global _is_folder_target
+    _is_folder_target = is_target
     above = [each for each in folder.parents if each.is_relative_to(working_dir)]
     _project_folders[:] = [folder, *above]
+
+
+def is_folder_target() -> bool:
+    """Whether the target named the project's folder, and not one of its modules."""
+    return _is_folder_target
 
 
 def project_build_file() -> BuildFile | None:

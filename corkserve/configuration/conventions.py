@@ -26,6 +26,7 @@ class Conventions(NamedTuple):
     hides_pending_tasks: bool = False  # They have the status `in_progress`.
     hides_import_errors: bool = False  # In `with importing():`, outside a server.
     reads_model_aliases: bool = False  # From the build settings, also when source is served.
+    reads_args_only_for_folder: bool = False  # A target that is a module gets no `args` from them.
     reserves_is_ready: bool = False  # On a dependency with no class, it is no API method.
     accepts_invalid_tasks: bool = False  # They fail when they run, and `get` has the 400.
     shows_server_header: bool = False  # To middleware, which can then remove it.

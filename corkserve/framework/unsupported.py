@@ -11,8 +11,7 @@ from corkserve.exceptions import UnsupportedFeature
 
 _ADVICE = {
     "use corkserve.bentos": ("Bento", "delete", "export_bento", "get", "import_bento", "list"),
-    "run `corkserve containerize`": ("container",),
-    "import the service, or start it with corkserve.serve": ("load",),
+    "run `corkserve containerize`": ("container", "containerize"),
     "move a bundle with `corkserve export` and `corkserve import`": ("pull", "push"),
     "it needs BentoCloud": (
         *("ApiToken", "ApiTokenAPI", "BentoCloudClient", "api_token", "cloud", "deployment"),

@@ -68,7 +68,7 @@ def test_the_alias_beats_an_installed_bentoml_and_commands_say_so(tmp_path):
                 return ctx.request.headers, self.other.client_url, xs.response
             @bentoml.api
             def read(self) -> Missing:
-                return bentoml.easyocr.load_model("a"), bentoml.nothing
+                return bentoml.easyocr.load_model("a"), bentoml.nothing, bentoml.bentos.push
     """
     future = "from __future__ import annotations"
     helper = future + textwrap.dedent(helper)
@@ -79,6 +79,7 @@ def test_the_alias_beats_an_installed_bentoml_and_commands_say_so(tmp_path):
         assert done.stderr.count("written for BentoML") == 1 and "written for" not in done.stdout
         assert "helper.py:13 uses bentoml.easyocr.load_model, which is not supp" in done.stderr
         assert "uses bentoml.nothing, which is not supported" in done.stderr
+        assert "uses bentoml.bentos.push, which is not supported: move a bundle" in done.stderr
         assert "The return hint of S.read" in done.stderr
         assert "S.rows uses ctx.request" in done.stderr and "xs.response" not in done.stderr
         assert "S.rows uses other.client_url" in done.stderr
@@ -305,6 +306,23 @@ def test_a_script_runs_unedited(tmp_path, command):
     write(tmp_path, {"jobs/train.py": script, "jobs/sibling.py": "", **INSTALLED})
     done = python(tmp_path, "-m", "corkserve.alias", *command, "-m", "2")
     assert (done.returncode, done.stdout) == (3, "True ['-m', '2']\n"), done.stderr
+
+
+def test_a_service_serves_itself_from_its_own_file(tmp_path):
+    script = """
+        import bentoml
+        @bentoml.service
+        class S:
+            @bentoml.api
+            def run(self) -> str:
+                return "served"
+        if __name__ == "__main__":
+            with S.serve_http(host="127.0.0.1", port=0, threaded=True) as server:
+                print(bentoml.SyncHTTPClient(server.url).run(), flush=True)
+    """
+    write(tmp_path, {"own.py": script})
+    done = python(tmp_path, "-m", "corkserve.alias", "own.py")
+    assert "served" in done.stdout.splitlines() and not done.returncode, done.stderr
 
 
 def test_a_model_that_was_never_saved_is_reported_with_the_users_frames_alone(tmp_path):

@@ -44,6 +44,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("CORKSERVE_ARGUMENTS", "")
     monkeypatch.setattr(build_file, "_project_folders", [tmp_path])
     monkeypatch.setattr(arguments, "_unread", None)
+    monkeypatch.setattr(arguments, "_fields", set())
     monkeypatch.chdir(tmp_path)
     (tmp_path / "service.py").write_text(SOURCE)
 
@@ -105,6 +106,45 @@ def test_a_model_converts_and_names_what_is_missing_or_misspelt():
     arguments._unread = None
     corkserve.use_arguments(Sized)
     assert arguments.notices()[0].endswith("Did you mean n?")
+
+
+def test_an_argument_that_a_field_reads_by_any_alias_gets_no_notice():
+    class Aliased(pydantic.BaseModel):
+        size: int = pydantic.Field(validation_alias=pydantic.AliasChoices("n", "count"))
+        first: int = pydantic.Field(validation_alias=pydantic.AliasPath("pair", 0))
+
+    arguments.give_arguments({"count": 2, "pair": [3, 4], "other": 5})
+    assert dict(corkserve.use_arguments(Aliased)) == {"size": 2, "first": 3}
+    [notice] = arguments.notices()
+    assert "argument other " in notice and notice.endswith("It reads count, n, pair.")
+
+
+@pytest.mark.parametrize(
+    ("library", "target", "threads"),
+    [("bentoml", ".", 3), ("bentoml", "service.py:Echo", 1), ("corkserve", "service.py:Echo", 3)],
+)
+def test_source_for_bentoml_has_the_files_only_as_a_folder(tmp_path, library, target, threads):
+    (tmp_path / "service.py").write_text(SOURCE.replace("bentoml", library))
+    (tmp_path / "bentofile.yaml").write_text("args: {threads: 3}")
+    script = f"""if True:
+        import corkserve, corkserve.configuration.arguments as arguments
+        arguments.give_arguments(dict(route="/a"))
+        print(corkserve.load({target!r}).config["threads"], *arguments.notices())
+    """
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.split()[0] == str(threads)
+    assert ("bentofile.yaml have no effect" in output) == (threads == 1)
+
+
+def test_a_loaded_service_is_served_with_the_arguments_that_it_was_made_with(tmp_path):
+    (tmp_path / "bentofile.yaml").write_text("args: {route: /given, sizes: [7]}")
+    script = """if True:
+        import corkserve
+        with corkserve.serve(corkserve.load(), host="127.0.0.1", port=0) as server:
+            print(corkserve.SyncHTTPClient(server.url).sizes(), flush=True)
+    """
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "[7]" in output.splitlines()
 
 
 def test_every_process_of_a_server_has_them(tmp_path):

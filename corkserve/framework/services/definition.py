@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import operator
 from collections.abc import Iterator
@@ -98,6 +99,15 @@ class ServiceDefinition(WebParts):
         from corkserve.framework.in_process import InProcessApp
 
         return InProcessApp(self.application())
+
+    def serve_http(
+        self, *, development_mode: bool = False, threaded: bool = False, **flags: Any
+    ) -> Any:
+        """BentoML's way to `serve` from the service's own file. It blocks, unless `threaded`."""
+        serve = importlib.import_module("corkserve").serve  # It is of the command line's layer.
+        return serve(
+            self._decorated, production=not development_mode, blocking=not threaded, **flags
+        )
 
     def application(self) -> Application:
         entry = self.runner()

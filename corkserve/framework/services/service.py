@@ -24,6 +24,7 @@ _CLASS_ATTRIBUTES = (
 # The rest of that object's. Other source keeps these common words for itself.
 _MORE_ATTRIBUTES = (
     *("all_services", "context", "description", "envs", "image", "labels", "path_prefix"),
+    "serve_http",
 )
 
 

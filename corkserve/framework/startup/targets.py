@@ -5,10 +5,12 @@ A thing can be served if `thing.__corkserve__.application()` gives an `Applicati
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -43,24 +45,48 @@ def load_target(target: str, working_dir: Path) -> Application:
 
 def import_target(target: str, working_dir: Path) -> Application:
     """Like `load_target`, for a server's processes. The planner has said all there is to say."""
-    folder, module_name, attribute, is_adapter = locate(target, working_dir)
-    model = hugging_face_model(target)
-    if not model and str(folder) not in sys.path[:1]:  # A model's folder may hold untrusted code.
+    with _importing(target, working_dir) as location:
+        if not location.is_adapter:
+            return _service_at(location).application
+        model = hugging_face_model(target) or location.folder
+        application: Application = importlib.import_module(location.module).load_application(model)
+        return application
+
+
+def import_service(target: str, working_dir: Path) -> Any:
+    """The class or the object that is the service, for a target that is Python source."""
+    with _importing(target, working_dir) as location:
+        return _service_at(location).service
+
+
+@contextlib.contextmanager
+def _importing(target: str, working_dir: Path) -> Iterator[Location]:
+    location = locate(target, working_dir)
+    folder = location.folder
+    # A model's folder may hold untrusted code.
+    if not hugging_face_model(target) and str(folder) not in sys.path[:1]:
         sys.path.insert(0, str(folder))
-    set_project(folder, working_dir.resolve())
+    set_project(folder, working_dir.resolve(), is_target=bool(_folder_of(target, working_dir)))
     started_in = Path.cwd()
     os.chdir(folder)  # A module may open its own files by relative path.
     try:
-        if is_adapter:
-            adapter = importlib.import_module(module_name)
-            application: Application = adapter.load_application(model or folder)
-            return application
-        with if_written_for_bentoml(folder, module_name):
-            module = _import(module_name, folder)
-        return _named(module, attribute) if attribute else _top_service(module)
+        yield location
     finally:
         os.chdir(started_in)
         note_imported_classes()
+
+
+class _Found(NamedTuple):
+    """A service of a module, and what is served for it."""
+
+    service: Any
+    application: Application
+
+
+def _service_at(location: Location) -> _Found:
+    with if_written_for_bentoml(location.folder, location.module):
+        module = _import(location.module, location.folder)
+    return _named(module, location.attribute) if location.attribute else _top_service(module)
 
 
 def enter_target(target: str, working_dir: Path) -> Application:
@@ -89,14 +115,20 @@ def locate(target: str, working_dir: Path) -> Location:
     folder = working_dir.resolve()
     if hugging_face_model(target):
         return Location(folder, _HUGGING_FACE_ADAPTER, "", is_adapter=True)
-    # It is not resolved, so a symlink, as in a mounted ConfigMap, keeps its name and neighbours.
-    path = Path(os.path.normpath(folder / place))
-    if path.resolve() == folder or _is_project(path):
+    if path := _folder_of(target, working_dir):
         if not attribute and (adapter := find_adapter(path)):
             return Location(path, adapter, "", is_adapter=True)
         place, _, named = _service_of_folder(path).partition(":")
         return _locate_module(place, path, attribute or named)
     return _locate_module(place, folder, attribute)
+
+
+def _folder_of(target: str, working_dir: Path) -> Path | None:
+    """The folder that a target names, if it names no module."""
+    folder = working_dir.resolve()
+    # It is not resolved, so a symlink, as in a mounted ConfigMap, keeps its name and neighbours.
+    path = Path(os.path.normpath(folder / target.partition(":")[0]))
+    return path if path.resolve() == folder or _is_project(path) else None
 
 
 def find_adapter(folder: Path) -> str | None:
@@ -213,7 +245,7 @@ def _is_servable(value: Any) -> bool:
     return not isinstance(vars(value).get("__corkserve__"), property | None)
 
 
-def _named(module: ModuleType, attribute: str) -> Application:
+def _named(module: ModuleType, attribute: str) -> _Found:
     value: Any = module
     for name in attribute.split("."):
         value = getattr(value, name, None)
@@ -230,18 +262,18 @@ def _named(module: ModuleType, attribute: str) -> Application:
         raise ImportServiceError(
             f"{module.__name__}:{attribute} {problem}. The services in {module.__name__}: {found}."
         )
-    application: Application = value.__corkserve__.application()
-    return application
+    return _Found(value, value.__corkserve__.application())
 
 
-def _top_service(module: ModuleType) -> Application:
+def _top_service(module: ModuleType) -> _Found:
     """The one service that no other depends on."""
     names = {id(value): name for name, value in _servable(module).items()}.values()
-    applications = {name: _named(module, name) for name in names}
+    found = {name: _named(module, name) for name in names}
+    applications = {name: each.application for name, each in found.items()}
     needed = {runner.name for each in applications.values() for runner in each.runners[1:]}
     tops = [name for name, each in applications.items() if each.entry.name not in needed]
     if len(tops) == 1:
-        return applications[tops[0]]
+        return found[tops[0]]
     if not tops:
         raise ImportServiceError(
             f"{module.__name__} has no service. Put @corkserve.service on a class. For an "
