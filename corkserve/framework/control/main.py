@@ -23,7 +23,7 @@ from corkserve.observability.metrics import identity_labels
 from corkserve.runners.placement import Environment
 from corkserve.runners.processes.child import Control
 from corkserve.runners.processes.plan import ProcessPlan
-from corkserve.runners.revisions.messages import LOST, SOCKET, Channel, Follow, ask
+from corkserve.runners.revisions.messages import LOST, SOCKET, Channel, Follow, ask, serve
 
 
 def plan_controller(
@@ -52,7 +52,7 @@ async def _run(options: ModelControl, planner: Planner, control: Control) -> Non
         await controller.settle()
     # Before the first loads, since a model may load another as it starts.
     answer = functools.partial(_answer, controller)
-    async with await asyncio.start_unix_server(answer, sock=control.listener()) as server:
+    async with await serve(control.listener(), answer) as server:
         if revision.is_starting:
             await _load_first(controller, options)
         control.ready(lambda: os._exit(0))

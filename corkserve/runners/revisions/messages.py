@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import socket
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +62,12 @@ class Channel(NamedTuple):
 
     def close(self) -> None:
         self.writer.close()
+
+
+async def serve(listener: socket.socket, accept: Callable[..., Any]) -> asyncio.Server:
+    """The socket's file is the run folder's, which takes one that is missing for damage."""
+    options: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
+    return await asyncio.start_unix_server(accept, sock=listener, **options)
 
 
 async def ask(path: Path, request: object) -> Channel:

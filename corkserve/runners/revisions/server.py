@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from corkserve.runners.processes.run_folder import RunFolder
-from corkserve.runners.revisions.messages import LOST, Channel
+from corkserve.runners.revisions.messages import LOST, Channel, serve
 
 
 class ChannelServer(ABC):
@@ -28,7 +28,7 @@ class ChannelServer(ABC):
             self._spawn(answer(Channel(reader, writer)))
 
         listener = self._folder.listen(str(self._folder.path / self._socket_name))
-        self._server = await asyncio.start_unix_server(accept, sock=listener)
+        self._server = await serve(listener, accept)
 
     def close(self) -> None:
         self._server.close()
