@@ -43,7 +43,7 @@ def load(
         raise ImportServiceError(
             f"Another module named {module!r} is imported already. Replace it with reload=True."
         )
-    service = import_service(*target)
+    service = import_service(*target).service
     if standalone_load:
         os.chdir(folder)
     return service

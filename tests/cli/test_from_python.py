@@ -58,6 +58,12 @@ def test_a_failed_start_raises_with_its_cause_and_a_call_on_import_does_not_recu
         corkserve.serve(working_dir=tmp_path, production=False, port=0)
 
 
+def test_a_missing_file_is_named_with_no_traceback(tmp_path):
+    with pytest.raises(CorkserveException, match="There is no file") as raised:
+        corkserve.serve("missing.py", working_dir=tmp_path, host="127.0.0.1", port=0)
+    assert "Traceback" not in str(raised.value)
+
+
 def test_an_unknown_keyword_is_named():
     with pytest.raises(CorkserveException, match=r"No such option.*--prot"):
         corkserve.serve(prot=1)

@@ -141,7 +141,8 @@ def test_one_call_gives_a_script_every_public_name(tmp_path):
                     assert getattr(theirs, each) is getattr(ours, each), each
                 assert ours.__spec__.name == ours.__name__
         from corkserve.framework.alias.names import MODULES
-        list(map(importlib.import_module, MODULES))
+        assert all(dir(importlib.import_module(name)) for name in MODULES)
+        assert {"service", "Bento"} < set(dir(bentoml))  # As a notebook completes them.
         from _bentoml_sdk import Dependency, Service, service
         from bentoml.cloud import BentoCloudClient
         from bentoml.exceptions import UnservableException

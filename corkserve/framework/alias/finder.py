@@ -45,7 +45,9 @@ class _LazyModule(ModuleType):
 
 def _module(name: str) -> ModuleType:
     if name in names.MODULES:
-        return _lazy_module(name, lambda attribute: names.look_up(name, attribute))
+        module = _lazy_module(name, lambda attribute: names.look_up(name, attribute))
+        vars(module)["__dir__"] = lambda: names.public_names(name)
+        return module
     package, _, rest = name.partition(".")
     if package == "bentoml" and not rest.startswith("_"):
         try:

@@ -67,6 +67,11 @@ _OWN_NAMES = {
 }
 
 
+def public_names(module: str) -> list[str]:
+    home = MODULES[module]
+    return [*importlib.import_module(home).__all__, *_OWN_NAMES.get(home, ())]
+
+
 def look_up(module: str, name: str) -> Any:
     home = MODULES[module]
     if place := _OWN_NAMES.get(home, {}).get(name):

@@ -5,12 +5,10 @@ A thing can be served if `thing.__corkserve__.application()` gives an `Applicati
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,48 +43,34 @@ def load_target(target: str, working_dir: Path) -> Application:
 
 def import_target(target: str, working_dir: Path) -> Application:
     """Like `load_target`, for a server's processes. The planner has said all there is to say."""
-    with _importing(target, working_dir) as location:
-        if not location.is_adapter:
-            return _service_at(location).application
-        model = hugging_face_model(target) or location.folder
-        application: Application = importlib.import_module(location.module).load_application(model)
-        return application
+    return import_service(target, working_dir).application
 
 
-def import_service(target: str, working_dir: Path) -> Any:
-    """The class or the object that is the service, for a target that is Python source."""
-    with _importing(target, working_dir) as location:
-        return _service_at(location).service
+class Imported(NamedTuple):
+    """A target's service, and what is served for it."""
+
+    service: Any  # The class or the object. None if an adapter has read the target.
+    application: Application
 
 
-@contextlib.contextmanager
-def _importing(target: str, working_dir: Path) -> Iterator[Location]:
-    location = locate(target, working_dir)
-    folder = location.folder
-    # A model's folder may hold untrusted code.
-    if not hugging_face_model(target) and str(folder) not in sys.path[:1]:
+def import_service(target: str, working_dir: Path) -> Imported:
+    folder, module_name, attribute, is_adapter = locate(target, working_dir)
+    model = hugging_face_model(target)
+    if not model and str(folder) not in sys.path[:1]:  # A model's folder may hold untrusted code.
         sys.path.insert(0, str(folder))
     set_project(folder, working_dir.resolve(), is_target=bool(_folder_of(target, working_dir)))
     started_in = Path.cwd()
     os.chdir(folder)  # A module may open its own files by relative path.
     try:
-        yield location
+        if is_adapter:
+            adapter = importlib.import_module(module_name)
+            return Imported(None, adapter.load_application(model or folder))
+        with if_written_for_bentoml(folder, module_name):
+            module = _import(module_name, folder)
+        return _named(module, attribute) if attribute else _top_service(module)
     finally:
         os.chdir(started_in)
         note_imported_classes()
-
-
-class _Found(NamedTuple):
-    """A service of a module, and what is served for it."""
-
-    service: Any
-    application: Application
-
-
-def _service_at(location: Location) -> _Found:
-    with if_written_for_bentoml(location.folder, location.module):
-        module = _import(location.module, location.folder)
-    return _named(module, location.attribute) if location.attribute else _top_service(module)
 
 
 def enter_target(target: str, working_dir: Path) -> Application:
@@ -245,7 +229,7 @@ def _is_servable(value: Any) -> bool:
     return not isinstance(vars(value).get("__corkserve__"), property | None)
 
 
-def _named(module: ModuleType, attribute: str) -> _Found:
+def _named(module: ModuleType, attribute: str) -> Imported:
     value: Any = module
     for name in attribute.split("."):
         value = getattr(value, name, None)
@@ -262,10 +246,10 @@ def _named(module: ModuleType, attribute: str) -> _Found:
         raise ImportServiceError(
             f"{module.__name__}:{attribute} {problem}. The services in {module.__name__}: {found}."
         )
-    return _Found(value, value.__corkserve__.application())
+    return Imported(value, value.__corkserve__.application())
 
 
-def _top_service(module: ModuleType) -> _Found:
+def _top_service(module: ModuleType) -> Imported:
     """The one service that no other depends on."""
     names = {id(value): name for name, value in _servable(module).items()}.values()
     found = {name: _named(module, name) for name in names}
