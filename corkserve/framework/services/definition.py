@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import operator
 from collections.abc import Iterator
@@ -104,7 +103,8 @@ class ServiceDefinition(WebParts):
         self, *, development_mode: bool = False, threaded: bool = False, **flags: Any
     ) -> Any:
         """BentoML's way to `serve` from the service's own file. It blocks, unless `threaded`."""
-        serve = importlib.import_module("corkserve").serve  # It is of the command line's layer.
+        from corkserve.cli.from_python import serve
+
         return serve(
             self._decorated, production=not development_mode, blocking=not threaded, **flags
         )
