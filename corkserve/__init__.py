@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from corkserve import xgboost as xgboost
     from corkserve.bentos import build as build
     from corkserve.bundles.loading import load as load
-    from corkserve.cli.from_python import serve as serve
     from corkserve.configuration.arguments import use_arguments as use_arguments
     from corkserve.dispatcher import BatchPolicy as BatchPolicy
     from corkserve.dispatcher import CorkDispatcher as CorkDispatcher
@@ -65,6 +64,7 @@ if TYPE_CHECKING:
     from corkserve.framework.services.sequences import sequence_slot as sequence_slot
     from corkserve.framework.services.service import service as service
     from corkserve.framework.services.static_types import ServiceBase as ServiceBase
+    from corkserve.framework.startup.from_python import serve as serve
     from corkserve.framework.unsupported import importing as importing
     from corkserve.legacy import Runnable as Runnable
     from corkserve.legacy import Runner as Runner
@@ -89,7 +89,7 @@ _EXPORTS = {
     ),
     "corkserve.bentos": ("build",),
     "corkserve.bundles.loading": ("load",),
-    "corkserve.cli.from_python": ("serve",),
+    "corkserve.framework.startup.from_python": ("serve",),
     "corkserve.configuration.arguments": ("use_arguments",),
     "corkserve.dispatcher": ("BatchPolicy", "CorkDispatcher"),
     "corkserve.framework.alias.hook": ("alias_bentoml",),

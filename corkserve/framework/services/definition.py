@@ -103,7 +103,7 @@ class ServiceDefinition(WebParts):
         self, *, development_mode: bool = False, threaded: bool = False, **flags: Any
     ) -> Any:
         """BentoML's way to `serve` from the service's own file. It blocks, unless `threaded`."""
-        from corkserve.cli.from_python import serve
+        from corkserve.framework.startup.from_python import serve
 
         return serve(
             self._decorated, production=not development_mode, blocking=not threaded, **flags

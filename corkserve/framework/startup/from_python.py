@@ -7,23 +7,18 @@ the socket closes, so that it never outlives its caller.
 from __future__ import annotations
 
 import atexit
-import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import click
 from typing_extensions import Self
 
-from corkserve import cli
 from corkserve.configuration import arguments
 from corkserve.exceptions import (
     CorkserveException,
@@ -32,7 +27,7 @@ from corkserve.exceptions import (
     UnsupportedFeature,
 )
 
-_BOOT = f"from {__name__} import run_child; run_child()"
+_BOOT = "from corkserve.cli.as_child import main; main()"
 _INSIDE_VARIABLE = "_CORKSERVE_STARTED_FROM_PYTHON"
 
 
@@ -150,25 +145,3 @@ def _target_of(bento: Any) -> tuple[str, dict[str, str]]:
         f"Workers import the service, so {bento!r} must be defined at the top level of a file. "
         "Move it there, or run it in this process with to_asgi()."
     )
-
-
-def run_child() -> None:
-    caller = socket.socket(fileno=int(sys.argv[1]))
-    caller.set_inheritable(False)
-
-    def report(**fields: str) -> None:
-        with contextlib.suppress(OSError):  # Nobody reads those of later starts, with `reload`.
-            caller.send(f"{json.dumps(fields)}\n".encode(), socket.MSG_DONTWAIT)
-
-    def stop_with_caller() -> None:
-        with contextlib.suppress(OSError):
-            caller.recv(1)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=stop_with_caller, name="caller", daemon=True).start()
-    try:
-        words = ["serve", *sys.argv[2:]]
-        cli.main(words, "corkserve", standalone_mode=False, obj=lambda url: report(url=url))
-    except click.ClickException as error:
-        report(error=error.format_message())
-        sys.exit(f"Error: {error.format_message()}")
