@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from examples.classifier.waves import KINDS, random_waves
-from tests.support.examples import alone_and_batched, serve_example
+from tests.support.examples import alone_and_batched, serve_merging
 from tests.support.serving import ROOT
 
 
@@ -14,11 +14,8 @@ def test_batched_answers_are_the_unbatched_ones_and_right():
     signals, kinds = random_waves(40, seed=500)
     bodies = [{"signals": signals[at : at + 2].tolist()} for at in range(0, 40, 2)]
     # The file's latency target is lifted, since the test stops the worker to make a queue.
-    env = {
-        "BENTOML_CONFIG": "configuration.yaml",
-        "BENTOML_CONFIG_OPTIONS": "services.Classifier.batching.max_latency_ms=60000",
-    }
-    with serve_example("classifier", env=env) as server:
+    options = "services.Classifier.batching.max_latency_ms=60000"
+    with serve_merging("classifier", {"BENTOML_CONFIG": "configuration.yaml"}, options) as server:
         server.wait_for_log("max_batch_size=64")
         alone, batched = alone_and_batched(server, "/classify", bodies)
         assert server.post("/classify", {"signals": [[0.5] * 3]}).status_code == 400

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.support.examples import alone_and_batched, serve_example
+from tests.support.examples import alone_and_batched, serve_merging
 
 TEXTS = [
     ["A cat sleeps on the sofa."],
@@ -11,7 +11,7 @@ TEXTS = [
 
 
 def test_batched_embeddings_are_the_unbatched_ones_and_carry_meaning():
-    with serve_example("embeddings") as server:
+    with serve_merging("embeddings") as server:
         answers = alone_and_batched(server, "/embed", [{"texts": texts} for texts in TEXTS * 2])
     alone, batched = map(np.concatenate, answers)
     assert alone.shape == (12, 384)

@@ -1,4 +1,4 @@
-from tests.support.examples import alone_and_batched, serve_example
+from tests.support.examples import alone_and_batched, serve_merging
 from tests.support.v2 import connect, infer
 
 BODIES = [
@@ -10,7 +10,7 @@ BODIES = [
 
 
 def test_batched_continuations_are_the_unbatched_ones_on_both_routes():
-    with serve_example("inferless") as server, connect(server) as client:
+    with serve_merging("inferless") as server, connect(server) as client:
         alone, batched = alone_and_batched(server, "/infer", BODIES)
         outputs = infer(client, "inferless", {key: [[value]] for key, value in BODIES[0].items()})
     assert batched == alone

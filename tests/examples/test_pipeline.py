@@ -1,4 +1,4 @@
-from tests.support.examples import serve_example
+from tests.support.examples import serve_merging
 from tests.support.signals import suspend
 
 REVIEWS = {"Sturdy and fast. I love it!": True, "Broken on arrival, useless.": False, "": False}
@@ -6,7 +6,7 @@ REVIEWS = {"Sturdy and fast. I love it!": True, "Broken on arrival, useless.": F
 
 def test_reviews_that_come_one_by_one_are_batched_and_keep_their_answers():
     texts = list(REVIEWS) * 4
-    with serve_example("pipeline") as server:
+    with serve_merging("pipeline") as server:
         alone = [server.post("/review", {"text": text}).json() for text in texts]
         featurizer = server.children()["Featurizer:1"]
         suspend(featurizer)

@@ -1,7 +1,7 @@
 import json
 
 import corkserve
-from tests.support.examples import serve_example
+from tests.support.examples import serve_merging
 from tests.support.signals import suspend
 
 PROMPTS = [
@@ -14,10 +14,8 @@ PROMPTS = [
 
 def test_batched_streams_are_the_unbatched_ones():
     env = {"OMP_NUM_THREADS": "1"}  # Many short steps, which are slow if their threads must queue.
-    # By the times of earlier batches, the default strategy may run prompts of unlike length apart.
-    env["CORKSERVE_CONFIG_OPTIONS"] = "services.Writer.batching.strategy=fixed_window"
     with (
-        serve_example("streaming", env=env) as server,
+        serve_merging("streaming", env=env) as server,
         corkserve.SyncHTTPClient(server.url) as client,
     ):
         alone = [list(client.write(**prompt)) for prompt in PROMPTS]

@@ -196,11 +196,13 @@ def test_abandoned_requests_do_not_pile_up_for_a_worker_that_reads_nothing(serve
     suspend(worker)
     try:
         for _ in range(2):  # The first round fills the link.
+            samples_bytes = []
             for _ in range(6):
                 with Line(server, data):
                     server.wait_for_metric(IN_PROGRESS, 1, endpoint="/once")
                 server.wait_for_metric(IN_PROGRESS, 0, endpoint="/once")
-            sizes_bytes.append(api.memory_info().rss)
+                samples_bytes.append(api.memory_info().rss)
+            sizes_bytes.append(max(samples_bytes))  # Now and then, freed memory is given back.
         patient = [ask(server, row) for row in "abc"]
         wait_for_accepted(server, 3)
     finally:

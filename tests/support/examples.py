@@ -10,8 +10,15 @@ def serve_example(name, **options):
     return serve(".", ROOT / "examples" / name, **options)
 
 
+def serve_merging(name, env=None, options=""):
+    """Whatever waits shares a batch. On a busy machine the default strategy may learn not to."""
+    window = "runners.batching.strategy_options.max_wait_ms=20"
+    options = f"runners.batching.strategy=fixed_window {window} {options}"
+    return serve_example(name, env={**(env or {}), "BENTOML_CONFIG_OPTIONS": options})
+
+
 def alone_and_batched(server, path, bodies):
-    """The answers to `bodies` when sent in turn, and when sent so that they share batches."""
+    """What `serve_merging` answers to `bodies` when sent in turn, and when they share batches."""
     alone = [server.post(path, body) for body in bodies]
     shared_before = _shared(server)
     workers = [child for name, child in server.children().items() if not name.startswith("api:")]
