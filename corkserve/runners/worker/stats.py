@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter, sub
 
@@ -333,11 +333,12 @@ class MethodStats:
 
 
 def observe(cells: memoryview[float], times_s: list[float], sum_s: float, added_s: float) -> None:
-    """Add sorted times to a histogram. A batch's usually all fall in one bucket."""
-    bucket, count = bisect_left(TIME_BOUNDS_S, times_s[0] + added_s), len(times_s)
-    if count == 1 or bucket == bisect_left(TIME_BOUNDS_S, times_s[-1] + added_s):
-        cells[bucket] += count
-    else:
-        for time_s in times_s:
-            cells[bisect_left(TIME_BOUNDS_S, time_s + added_s)] += 1
+    """Add sorted times to a histogram, by the bucket: a batch's times fall in one or two."""
+    start, count = 0, len(times_s)
+    last = bisect_left(TIME_BOUNDS_S, times_s[-1] + added_s)
+    while count > 1 and (bucket := bisect_left(TIME_BOUNDS_S, times_s[start] + added_s)) != last:
+        stop = bisect_right(times_s, TIME_BOUNDS_S[bucket], start, key=lambda each: each + added_s)
+        cells[bucket] += stop - start
+        start = stop
+    cells[last] += count - start
     cells[-1] += sum_s + count * added_s
