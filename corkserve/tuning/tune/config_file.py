@@ -42,7 +42,7 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_data(self, data: Any) -> yaml.Node:
         if isinstance(data, Unquoted):
-            tag = self.resolve(yaml.ScalarNode, data, (True, False))  # type: ignore[no-untyped-call]
+            tag = self.resolve(yaml.ScalarNode, data, (True, False))
             return yaml.ScalarNode(tag, str(data))
         if isinstance(data, list):
             return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
