@@ -196,6 +196,8 @@ def test_only_the_sequences_of_a_dead_worker_are_lost_and_none_starts_afresh(ser
     worker.kill()
     assert running.result().status_code == 500
     assert "state is lost" in running.result().json()["error"]
+    # Only one API server has seen the death for certain. This makes each ask every worker.
+    assert all(is_unknown(door(99)) for door in doors)
     lost = [n for n in pids if pids[n] == busy.pid]
     assert all("its worker has died" in doors[0](n).json()["error"] for n in lost[1:])
     fresh = [later(server, n, start=True) for n in (5, 6)]  # Only its replacement has room.
